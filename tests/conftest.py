@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.site import loopback_guard
+
+_common = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("quick", derandomize=True, max_examples=100, **_common)
+settings.register_profile("long", derandomize=False, max_examples=5000, **_common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def loopback_report(tmp_path_factory):
+    report = tmp_path_factory.mktemp("guard") / "left-loopback"
+    report.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(loopback_guard.__file__).parent), prepend=os.pathsep)
+        patch.delenv("RATELIMITLY_AUTH_KEY", raising=False)
+        patch.delenv("RCLIENT_DNS_SERVER", raising=False)
+        os.environ[loopback_guard.REPORT_FILE_VARIABLE] = str(report)
+        loopback_guard.install()
+        yield report
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(loopback_report):
+    """Fails a test that, itself or in a child process, reached for anything but loopback."""
+    yield
+    attempts = loopback_report.read_text()
+    if attempts:
+        loopback_report.write_text("")
+        pytest.fail(f"the test left loopback:\n{attempts}")
