@@ -1,0 +1,179 @@
+"""The circuit breaker."""
+
+import enum
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import _checks
+from ._in_flight import InFlight
+from ._interfaces import ANY_SIZE, RequestInfo, ResultInfo
+
+_SLICES_PER_WINDOW = 20
+
+
+class State(enum.Enum):
+    """Where a circuit breaker stands."""
+
+    CLOSED = "closed"
+    OPEN = "open"
+    HALF_OPEN = "half_open"
+
+
+@dataclass(slots=True)
+class _Slice:
+    started_ms: float
+    messages: int = 0
+    failed: int = 0
+
+
+class CircuitBreakerRateLimitingStrategy:
+    """Stops all requests for `timeout_ms` once the destination keeps failing.
+
+    It opens when `failure_threshold` messages have failed with no clean batch in between. Given
+    a `failure_rate_threshold`, it also opens when that share of the messages of the last
+    `failure_rate_window_ms` failed, provided that there were `minimum_messages` of them.
+
+    After the timeout it lets `half_open_max_requests` probes of one message through. It closes
+    when that many have succeeded, and opens again when one fails. A probe that is silent for
+    `probe_timeout_ms` (by default `timeout_ms`) makes way for another.
+
+    `on_transition(old, new, at_ms)` is called from the two `register` methods only, so the move
+    to half-open is reported when the first probe starts, with the time at which it happened.
+    """
+
+    def __init__(
+        self,
+        failure_threshold: int,
+        timeout_ms: float,
+        half_open_max_requests: int,
+        *,
+        on_transition: Callable[[State, State, float], object] | None = None,
+        probe_timeout_ms: float | None = None,
+        failure_rate_threshold: float | None = None,
+        failure_rate_window_ms: float = 10_000,
+        minimum_messages: int = 20,
+    ) -> None:
+        self._threshold = _checks.integer("failure_threshold", failure_threshold)
+        self._timeout_ms = _checks.positive("timeout_ms", timeout_ms)
+        self._max_probes = _checks.integer("half_open_max_requests", half_open_max_requests)
+        if on_transition is not None:
+            _checks.function("on_transition", on_transition)
+        self._on_transition = on_transition
+        self._probe_timeout_ms = _checks.positive(
+            "probe_timeout_ms", timeout_ms if probe_timeout_ms is None else probe_timeout_ms
+        )
+        if failure_rate_threshold is not None:
+            _checks.positive("failure_rate_threshold", failure_rate_threshold)
+            _checks.share("failure_rate_threshold", failure_rate_threshold)
+        self._rate_threshold = failure_rate_threshold
+        self._window_ms = _checks.positive("failure_rate_window_ms", failure_rate_window_ms)
+        self._minimum_messages = _checks.integer("minimum_messages", minimum_messages)
+
+        self._in_flight = InFlight()
+        self._state = State.CLOSED
+        self._half_open_at_ms = 0.0
+        self._failures = 0
+        self._slices: deque[_Slice] = deque()
+        self._probe_starts_ms: list[float] = []
+        self._probes_passed = 0
+        self._unannounced: deque[tuple[State, State, float]] = deque()
+
+    def state(self, now_ms: float) -> State:
+        """The state at `now_ms`. Asking changes nothing."""
+        if self._state is State.OPEN and now_ms >= self._half_open_at_ms:
+            return State.HALF_OPEN
+        return self._state
+
+    def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
+        self._catch_up(now_ms)
+        self._in_flight.start(request, now_ms)
+        if self._state is State.HALF_OPEN:
+            self._probe_starts_ms.append(now_ms)
+        self._announce()
+
+    def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
+        self._catch_up(now_ms)
+        if self._in_flight.finish(result):
+            if self._state is State.HALF_OPEN:
+                self._finish_probe(result, now_ms)
+            elif self._state is State.CLOSED and result.is_sample:
+                self._count(result, now_ms)
+        self._announce()
+
+    def should_block(self, request: RequestInfo, now_ms: float) -> bool:
+        return max(1, request.batch_size) > self.get_max_batch_size(now_ms)
+
+    def get_max_batch_size(self, now_ms: float) -> int:
+        if self._state is State.CLOSED:
+            return ANY_SIZE
+        return int(now_ms >= self._next_probe_ms())
+
+    def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
+        # Only successful probes, never time, let a larger batch through.
+        if request.batch_size > 1 or not self.should_block(request, now_ms):
+            return None
+        return self._next_probe_ms()
+
+    def _next_probe_ms(self) -> float:
+        permits = self._max_probes - self._probes_passed
+        if len(self._probe_starts_ms) < permits:
+            return self._half_open_at_ms
+        return self._probe_starts_ms[-permits] + self._probe_timeout_ms
+
+    def _finish_probe(self, result: ResultInfo, now_ms: float) -> None:
+        starts, started_ms = self._probe_starts_ms, result.started_ms
+        if not starts:  # a start time that was never registered
+            return
+        starts.remove(
+            starts[0] if started_ms is None else min(starts, key=lambda ms: abs(ms - started_ms))
+        )
+        if not result.is_sample:
+            return
+        if result.failed_messages:
+            self._move_to(State.OPEN, now_ms)
+            return
+        self._probes_passed += 1
+        if self._probes_passed == self._max_probes:
+            self._move_to(State.CLOSED, now_ms)
+
+    def _count(self, result: ResultInfo, now_ms: float) -> None:
+        self._failures = self._failures + result.failed_messages if result.failed_messages else 0
+        if self._failures >= self._threshold or self._rate_is_too_high(result, now_ms):
+            self._move_to(State.OPEN, now_ms)
+
+    def _rate_is_too_high(self, result: ResultInfo, now_ms: float) -> bool:
+        if self._rate_threshold is None:
+            return False
+        # Totals for slices of the window keep memory constant at any request rate.
+        slices = self._slices
+        while slices and slices[0].started_ms <= now_ms - self._window_ms:
+            slices.popleft()
+        if not slices or now_ms - slices[-1].started_ms >= self._window_ms / _SLICES_PER_WINDOW:
+            slices.append(_Slice(now_ms))
+        slices[-1].messages += result.batch_size
+        slices[-1].failed += result.failed_messages
+        messages = sum(part.messages for part in slices)
+        failed = sum(part.failed for part in slices)
+        return messages >= self._minimum_messages and failed / messages >= self._rate_threshold
+
+    def _catch_up(self, now_ms: float) -> None:
+        if self.state(now_ms) is not self._state:
+            self._move_to(State.HALF_OPEN, self._half_open_at_ms)
+
+    def _move_to(self, state: State, at_ms: float) -> None:
+        self._unannounced.append((self._state, state, at_ms))
+        self._state = state
+        if state is State.OPEN:
+            self._half_open_at_ms = at_ms + self._timeout_ms
+        self._failures = self._probes_passed = 0
+        self._slices.clear()
+        self._probe_starts_ms.clear()
+        self._in_flight.mark(at_ms)
+
+    def _announce(self) -> None:
+        # Last of all, so that a callback that raises leaves the breaker consistent.
+        while self._unannounced:
+            transition = self._unannounced.popleft()
+            if self._on_transition is not None:
+                self._on_transition(*transition)

@@ -1,0 +1,65 @@
+"""Argument checks. Each returns its value, or raises an error that names the field."""
+
+import math
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def integer(field: str, value: int, minimum: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{field} must be an integer, not {type(value).__name__}")
+    if value < minimum:
+        raise ValueError(f"{field} must be at least {minimum}, not {value}")
+    return value
+
+
+def number(field: str, value: float) -> float:
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{field} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{field} must be finite, not {value}")
+    return value
+
+
+def positive(field: str, value: float) -> float:
+    if number(field, value) <= 0:
+        raise ValueError(f"{field} must be above 0, not {value}")
+    return value
+
+
+def not_negative(field: str, value: float) -> float:
+    if number(field, value) < 0:
+        raise ValueError(f"{field} must be 0 or more, not {value}")
+    return value
+
+
+def share(field: str, value: float) -> float:
+    if not 0 <= number(field, value) <= 1:
+        raise ValueError(f"{field} must be from 0 to 1, not {value}")
+    return value
+
+
+def shrinking_factor(field: str, value: float) -> float:
+    if not 0 < number(field, value) < 1:
+        raise ValueError(f"{field} must be above 0 and below 1, not {value}")
+    return value
+
+
+def in_order(low_field: str, low: float, high_field: str, high: float) -> None:
+    if high < low:
+        raise ValueError(f"{high_field} ({high}) must be at least {low_field} ({low})")
+
+
+def function(field: str, value: T) -> T:
+    if not callable(value):
+        raise TypeError(f"{field} must be callable, not {type(value).__name__}")
+    return value
+
+
+def instance(field: str, value: T, kind: type) -> T:
+    # A class has every method of a protocol too, so isinstance alone would let it through.
+    if isinstance(value, type) or not isinstance(value, kind):
+        found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(f"{field} must be an instance of {kind.__name__}, not {found}")
+    return value

@@ -1,0 +1,163 @@
+"""Strategies made of other strategies, or of none."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from . import _checks
+from ._breaker import CircuitBreakerRateLimitingStrategy
+from ._in_flight import InFlight
+from ._interfaces import ANY_SIZE, FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo
+from ._scalers import AIMDScalingStrategy
+from ._windows import CongestionControlRateLimitingStrategy
+
+
+class NoOpRateLimitingStrategy:
+    """Never blocks. A sink writer still keeps to its own `max_in_flight_requests`."""
+
+    def __init__(self) -> None:
+        self._in_flight = InFlight()
+
+    def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
+        self._in_flight.start(request, now_ms)
+
+    def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
+        self._in_flight.finish(result)
+
+    def should_block(self, request: RequestInfo, now_ms: float) -> bool:
+        return False
+
+    def get_max_batch_size(self, now_ms: float) -> int:
+        return ANY_SIZE
+
+    def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
+        return None
+
+
+class MultiTierRateLimitingStrategy:
+    """Lets a request start when every one of `strategies` does. Their order doesn't matter."""
+
+    def __init__(self, *strategies: RateLimitingStrategy) -> None:
+        if not strategies:
+            raise ValueError("strategies must hold at least one strategy")
+        for strategy in strategies:
+            _checks.instance("each of strategies", strategy, RateLimitingStrategy)
+        self._tiers = strategies
+        parts = [id(part) for part in innermost(self)]
+        if len(set(parts)) < len(parts):
+            raise ValueError(
+                "strategies holds one instance twice, which would count each request twice: "
+                "list it once"
+            )
+
+    def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
+        # A tier that can never take this request raises here, before any tier has counted it.
+        for tier in self._tiers:
+            tier.ready_at_ms(request, now_ms)
+        self._tell_all(lambda tier: tier.register_in_flight_request(request, now_ms))
+
+    def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
+        self._tell_all(lambda tier: tier.register_completed_request(result, now_ms))
+
+    def should_block(self, request: RequestInfo, now_ms: float) -> bool:
+        return bool(self._blocking(request, now_ms))
+
+    def get_max_batch_size(self, now_ms: float) -> int:
+        return min(tier.get_max_batch_size(now_ms) for tier in self._tiers)
+
+    def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
+        times = [tier.ready_at_ms(request, now_ms) for tier in self._blocking(request, now_ms)]
+        known = [time for time in times if time is not None]
+        # While one tier waits for a completion, time alone unblocks nothing.
+        return max(known, default=None) if len(known) == len(times) else None
+
+    def _blocking(self, request: RequestInfo, now_ms: float) -> list[RateLimitingStrategy]:
+        return [tier for tier in self._tiers if tier.should_block(request, now_ms)]
+
+    def _tell_all(self, tell: Callable[[RateLimitingStrategy], None]) -> None:
+        with ExitStack() as stack:  # reaches every tier even if one raises
+            for tier in reversed(self._tiers):
+                stack.callback(tell, tier)
+
+
+class MetricsEnabledRateLimitingStrategy:
+    """Decides as `delegate` does, and reports to `metrics`.
+
+    | name                 | kind      | meaning                                             |
+    | `requests_allowed`   | counter   | requests started                                    |
+    | `requests_blocked`   | counter   | requests that had to wait, however often they asked |
+    | `current_batch_size` | gauge     | the size of the last request started                |
+    | `request_latency`    | histogram | milliseconds from start to completion               |
+    """
+
+    def __init__(self, delegate: RateLimitingStrategy, metrics: FlowMetrics) -> None:
+        self._delegate = _checks.instance("delegate", delegate, RateLimitingStrategy)
+        self._metrics = _checks.instance("metrics", metrics, FlowMetrics)
+        self._wait_is_counted = False
+
+    def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
+        self._delegate.register_in_flight_request(request, now_ms)
+        self._wait_is_counted = False
+        self._metrics.increment("requests_allowed")
+        self._metrics.set_gauge("current_batch_size", request.batch_size)
+
+    def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
+        self._delegate.register_completed_request(result, now_ms)
+        latency_ms = result.latency_ms(now_ms)
+        if result.is_sample and latency_ms is not None:
+            self._metrics.observe("request_latency", latency_ms)
+
+    def should_block(self, request: RequestInfo, now_ms: float) -> bool:
+        blocked = self._delegate.should_block(request, now_ms)
+        if blocked and not self._wait_is_counted:
+            self._wait_is_counted = True
+            self._metrics.increment("requests_blocked")
+        return blocked
+
+    def get_max_batch_size(self, now_ms: float) -> int:
+        return self._delegate.get_max_batch_size(now_ms)
+
+    def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
+        return self._delegate.ready_at_ms(request, now_ms)
+
+
+def innermost(strategy: RateLimitingStrategy) -> Iterator[RateLimitingStrategy]:
+    """The strategies that do the deciding, at any depth of tiers and wrappers."""
+    if isinstance(strategy, MultiTierRateLimitingStrategy):
+        for tier in strategy._tiers:
+            yield from innermost(tier)
+    elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
+        yield from innermost(strategy._delegate)
+    else:
+        yield strategy
+
+
+_ENVIRONMENTS: dict[str, Callable[[], RateLimitingStrategy]] = {
+    "production": lambda: MultiTierRateLimitingStrategy(
+        CongestionControlRateLimitingStrategy(100, 50, AIMDScalingStrategy(2000, 5, 0.7)),
+        CircuitBreakerRateLimitingStrategy(20, 60_000, 10),
+    ),
+    "staging": lambda: CongestionControlRateLimitingStrategy(
+        50, 25, AIMDScalingStrategy(1000, 10, 0.6)
+    ),
+    "development": NoOpRateLimitingStrategy,
+    "default": lambda: CongestionControlRateLimitingStrategy(
+        50, 100, AIMDScalingStrategy(1000, 10, 0.5)
+    ),
+}
+
+
+def strategy_for_environment(name: str) -> RateLimitingStrategy:
+    """A new preset strategy for "production", "staging", "development" or "default".
+
+    Letter case is ignored. Any other name warns, and gets the default.
+    """
+    key = _checks.instance("name", name, str).lower()
+    if key not in _ENVIRONMENTS:
+        warnings.warn(
+            f"unknown environment {name!r}, so the default strategy is used; "
+            f"the known ones are {', '.join(_ENVIRONMENTS)}",
+            stacklevel=2,
+        )
+        key = "default"
+    return _ENVIRONMENTS[key]()

@@ -1,0 +1,59 @@
+"""The bookkeeping that every strategy needs."""
+
+from ._interfaces import RequestInfo, ResultInfo
+
+
+class InFlight:
+    """Counts open requests, and tells those begun before the last `mark` from those after."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.messages = 0
+        self._by_size: dict[int, int] = {}
+        self._marked_ms = float("-inf")
+        self._stale = 0
+        # Clocks are coarse: requests may start on both sides of a mark in the same instant.
+        self._stale_at_mark = 0
+        self._last_start_ms = float("-inf")
+        self._open_from_last_start = 0
+
+    def start(self, request: RequestInfo, now_ms: float) -> None:
+        size = request.batch_size
+        self.requests += 1
+        self.messages += size
+        self._by_size[size] = self._by_size.get(size, 0) + 1
+        if now_ms != self._last_start_ms:
+            self._last_start_ms, self._open_from_last_start = now_ms, 0
+        self._open_from_last_start += 1
+
+    def finish(self, result: ResultInfo) -> bool:
+        """Free the request's slot, and return whether it began after the last mark."""
+        size = result.batch_size
+        if size not in self._by_size:
+            raise ValueError(
+                f"no request with batch_size {size} is in flight: "
+                "call register_in_flight_request once for each completion, with the same size"
+            )
+        self._by_size[size] -= 1
+        if not self._by_size[size]:
+            del self._by_size[size]
+        self.requests -= 1
+        self.messages -= size
+        if result.started_ms == self._last_start_ms:
+            self._open_from_last_start -= 1
+
+        if result.started_ms is None:
+            stale = self._stale > 0
+        elif result.started_ms == self._marked_ms:
+            stale = self._stale_at_mark > 0
+            self._stale_at_mark -= 1
+        else:
+            stale = result.started_ms < self._marked_ms
+        self._stale -= stale
+        return not stale
+
+    def mark(self, now_ms: float) -> None:
+        """Make every open request stale."""
+        self._marked_ms = now_ms
+        self._stale = self.requests
+        self._stale_at_mark = self._open_from_last_start if self._last_start_ms == now_ms else 0

@@ -1,0 +1,112 @@
+"""What strategies, scalers and metrics sinks implement, and the values passed to them."""
+
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from . import _checks
+
+# The maximum batch of a strategy that sets none.
+ANY_SIZE = 2**31 - 1
+DEFAULT_CEILING = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class RequestInfo:
+    """A request that is about to start, with `batch_size` messages in it."""
+
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        _checks.integer("batch_size", self.batch_size, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class ResultInfo:
+    """How a request ended.
+
+    `started_ms` is the `now_ms` at which it was registered. Without it a strategy has no
+    latency to go by, and assumes that requests end in the order in which they began.
+    `abandoned` marks a request whose caller gave up on it: its slot is freed, and nothing is
+    concluded about the destination.
+    """
+
+    failed_messages: int
+    batch_size: int
+    started_ms: float | None = None
+    abandoned: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        _checks.integer("failed_messages", self.failed_messages, 0)
+        _checks.integer("batch_size", self.batch_size, 0)
+        _checks.in_order("failed_messages", self.failed_messages, "batch_size", self.batch_size)
+        if self.started_ms is not None:
+            _checks.number("started_ms", self.started_ms)
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether this says anything about the destination."""
+        return self.batch_size > 0 and not self.abandoned
+
+    def latency_ms(self, now_ms: float) -> float | None:
+        """How long the request took if it ended at `now_ms`, or `None` without a start time."""
+        return None if self.started_ms is None else max(0.0, now_ms - self.started_ms)
+
+
+@runtime_checkable
+class RateLimitingStrategy(Protocol):
+    """Decides when the next request may start, and how large it may be.
+
+    The three queries never change a decision. When a batch within the maximum (or of 1, if the
+    maximum is 0) is blocked, a request is in flight or `ready_at_ms` gives a time, so a caller
+    always has something to wait for. Strategies take no locks.
+    """
+
+    def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
+        """Note that a request has started."""
+        ...
+
+    def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
+        """Note that a request has ended. Raises `ValueError` if none of its size had started."""
+        ...
+
+    def should_block(self, request: RequestInfo, now_ms: float) -> bool:
+        """Whether this request has to wait."""
+        ...
+
+    def get_max_batch_size(self, now_ms: float) -> int:
+        """The largest batch worth asking about; 0 when every batch is blocked."""
+        ...
+
+    def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
+        """When waiting alone unblocks this request; `None` if it won't, or if it isn't blocked."""
+        ...
+
+
+@runtime_checkable
+class ScalingStrategy(Protocol):
+    """Moves a limit up or down.
+
+    Two members are optional. Strategies pass every latency to `record_latency(latency_ms)`, and
+    start no higher than `ceiling`.
+    """
+
+    def scale_up(self, value: int) -> int: ...
+
+    def scale_down(self, value: int) -> int: ...
+
+
+@runtime_checkable
+class FlowMetrics(Protocol):
+    """Where `MetricsEnabledRateLimitingStrategy` sends its figures."""
+
+    def increment(self, name: str) -> None:
+        """Add one to a counter."""
+        ...
+
+    def set_gauge(self, name: str, value: float) -> None:
+        """Replace a gauge's value."""
+        ...
+
+    def observe(self, name: str, value: float) -> None:
+        """Add a value to a histogram."""
+        ...
