@@ -1,0 +1,45 @@
+"""Argument checks whose errors name the field and its allowed range."""
+
+U16_MAX = 0xFFFF
+U32_MAX = 0xFFFF_FFFF
+U64_MAX = 0xFFFF_FFFF_FFFF_FFFF
+
+
+def require_int(field: str, value: object, lowest: int, highest: int = U32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(
+            f"{field} must be an int from {lowest:,} to {highest:,}, not {type(value).__name__}"
+        )
+    if not lowest <= value <= highest:
+        shown = f", not {value:,}" if value.bit_length() <= 128 else ""
+        raise ValueError(f"{field} must be from {lowest:,} to {highest:,}{shown}")
+    return value
+
+
+def require_number(field: str, value: object, *, zero_allowed: bool = False) -> float:
+    """Return a positive (or zero) number. Infinity passes; NaN does not."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{field} must be a number, not {type(value).__name__}")
+    if not (value >= 0 if zero_allowed else value > 0):
+        raise ValueError(f"{field} must be {'0 or more' if zero_allowed else 'above 0'}")
+    return value
+
+
+def require_bytes(field: str, value: object, length: int) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"{field} must be {length} bytes, not {type(value).__name__}")
+    data = bytes(value)
+    if len(data) != length:
+        raise ValueError(f"{field} must be {length} bytes, not {len(data)}")
+    return data
+
+
+def text_or_bytes(field: str, value: object) -> bytes:
+    if isinstance(value, str):
+        try:
+            return value.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"{field} has a lone surrogate, which UTF-8 can't encode") from None
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise TypeError(f"{field} must be str or bytes, not {type(value).__name__}")

@@ -1,0 +1,88 @@
+"""Rates as people write them: "100/second", "5 per minute", "50/250ms"."""
+
+import re
+from functools import lru_cache
+
+from ._checks import U32_MAX
+
+_UNITS = (
+    ("week", 604_800_000, "w wk wks"),
+    ("day", 86_400_000, "d"),
+    ("hour", 3_600_000, "h hr hrs"),
+    ("minute", 60_000, "min mins"),
+    ("second", 1000, "s sec secs"),
+    ("millisecond", 1, "ms msec msecs"),
+)
+_UNIT_MS = {
+    spelling: length_ms
+    for name, length_ms, short_forms in _UNITS
+    for spelling in (name, name + "s", *short_forms.split())
+}
+_UNCLEAR_UNITS = {
+    "m": "'m' could mean minutes or months; write 'min', or a number of days",
+    **dict.fromkeys(("mo", "month", "months"), "months differ in length; write '30 days'"),
+    **dict.fromkeys(("y", "yr", "year", "years"), "a window is at most 49 days"),
+}
+_MAX_TEXT_LENGTH = 100
+_RATE = r"([0-9][0-9,._]*) ?(?:/|per) ?([0-9.][0-9,._]*)? ?([a-z]*)"
+_WHOLE_NUMBER = r"[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:,[0-9]{3})+"
+# "1.500" is one and a half to some readers, and fifteen hundred to others.
+_DECIMAL_OR_GROUPED = r"[1-9][0-9]{0,2}\.[0-9]{3}"
+
+
+@lru_cache(maxsize=256)
+def parse_rate(text: str) -> tuple[int, int]:
+    """Return the number of tokens and the window in milliseconds."""
+    if len(text) > _MAX_TEXT_LENGTH:
+        raise ValueError(f"rate must be at most {_MAX_TEXT_LENGTH} characters, like '100/second'")
+    try:
+        return _parse(" ".join(text.lower().split()))
+    except ValueError as problem:
+        raise ValueError(f"rate {text!r} can't be used: {problem}") from None
+
+
+def _parse(text: str) -> tuple[int, int]:
+    match = re.fullmatch(_RATE, text)
+    if match is None:
+        if text.count("/") + text.count("per") > 1:
+            raise ValueError("it holds more than one rate; make one Limit for each")
+        raise ValueError("write a count and a window, like '100/second' or '5 per 10 minutes'")
+    count_text, multiple_text, unit = match.groups()
+    if "." in count_text:
+        raise ValueError(
+            "the count must be a whole number without '.'; write '1,000/hour', or '1/2s' for a half"
+        )
+    count = _whole_number(count_text)
+    if count > U32_MAX:
+        raise ValueError(f"the count must be from 0 to {U32_MAX:,}")
+    if unit not in _UNIT_MS:
+        cause = f"{unit!r} is not a unit" if unit else "the window has no unit"
+        raise ValueError(_UNCLEAR_UNITS.get(unit, f"{cause}; use ms, s, min, hour, day or week"))
+    window_ms = _window_ms(multiple_text or "1", _UNIT_MS[unit])
+    if not 1 <= window_ms <= U32_MAX:
+        raise ValueError(f"the window must be from 1 to {U32_MAX:,} ms (49 days)")
+    return count, window_ms
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(_WHOLE_NUMBER, text):
+        raise ValueError(f"{text!r} is not a plain number; commas may only group thousands")
+    return int(text.replace(",", ""))
+
+
+def _window_ms(multiple: str, unit_ms: int) -> int:
+    if re.fullmatch(_DECIMAL_OR_GROUPED, multiple):
+        raise ValueError(f"the '.' in {multiple!r} could mark decimals or thousands; avoid it")
+    if not re.fullmatch(r"[0-9]*\.[0-9]+", multiple):
+        return _whole_number(multiple) * unit_ms
+    whole, _, decimals = multiple.partition(".")
+    window_ms, remainder = divmod(int(whole + decimals) * unit_ms, int("1" + "0" * len(decimals)))
+    if remainder:
+        raise ValueError("the window must be a whole number of milliseconds")
+    return window_ms
+
+
+def format_rate(count: int, window_ms: int) -> str:
+    name, length_ms, _ = next(unit for unit in _UNITS if window_ms % unit[1] == 0)
+    multiple = window_ms // length_ms
+    return f"{count}/{name}" if multiple == 1 else f"{count}/{multiple} {name}s"

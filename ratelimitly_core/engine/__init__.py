@@ -1,0 +1,18 @@
+"""The client's state machine and the events that it emits."""
+
+from ._engine import Engine
+from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send
+from ._statistics import Statistics
+from ._steering import steering_ports
+
+__all__ = [
+    "ChangePort",
+    "CloseOldPort",
+    "Complete",
+    "Engine",
+    "Event",
+    "Resolve",
+    "Send",
+    "Statistics",
+    "steering_ports",
+]

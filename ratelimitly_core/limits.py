@@ -1,0 +1,144 @@
+"""What an application asks for: `Limit` and `Guard`."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
+
+from ._checks import U16_MAX, U32_MAX, require_int, require_number, text_or_bytes
+from ._rates import format_rate, parse_rate
+from ._values import ServiceLatencyReport
+from .identifiers import bucket_id, r_client_derive_latency_tracker_id
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+__all__ = ["Guard", "Limit"]
+
+_new = object.__new__
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Limit:
+    """A named rate, such as `Limit("checkout", "100/second")`.
+
+    The rate is part of the bucket's id, so changing it starts a fresh bucket.
+    """
+
+    name: str
+    rate_limit: int
+    window_size_ms: int
+    tokens_requested: int
+    bucket_id: bytes
+    _bucket_name: bytes
+
+    def __init__(self, name: str, rate: str) -> None:
+        bucket_name = _encode_name(name)
+        if not isinstance(rate, str):
+            raise TypeError(f"rate must be a str like '100/second', not {type(rate).__name__}")
+        rate_limit, window_size_ms = parse_rate(rate)
+        self.__dict__.update(
+            name=name,
+            rate_limit=rate_limit,
+            window_size_ms=window_size_ms,
+            tokens_requested=1,
+            bucket_id=bucket_id(bucket_name, window_size_ms, rate_limit),
+            _bucket_name=bucket_name,
+        )
+
+    @property
+    def rate(self) -> str:
+        """The rate in a standard spelling."""
+        return format_rate(self.rate_limit, self.window_size_ms)
+
+    def per(self, *parts: str | bytes | int | UUID) -> Limit:
+        """The same rate in a bucket of its own for `parts`, such as a user's id.
+
+        Each part adds to the bucket's name: the byte 0xFF, the part's length as a little-endian
+        u32, and its bytes. UTF-8 never contains 0xFF, so no part can imitate another name.
+        """
+        if not parts:
+            raise TypeError("per() needs at least one part, such as a user's id")
+        bucket_name = self._bucket_name
+        for part in parts:
+            data = part.encode("utf-8", "surrogatepass") if type(part) is str else _encode(part)
+            bucket_name += (len(data) << 8 | 0xFF).to_bytes(5, "little") + data
+        limit = _new(Limit)
+        fields = limit.__dict__
+        fields.update(self.__dict__)
+        fields["_bucket_name"] = bucket_name
+        fields["bucket_id"] = bucket_id(bucket_name, self.window_size_ms, self.rate_limit)
+        return limit
+
+    def cost(self, tokens: int) -> Limit:
+        """The same bucket, asking for `tokens` from it. A cost of 0 reads without consuming."""
+        limit = _new(Limit)
+        limit.__dict__.update(
+            self.__dict__, tokens_requested=require_int("cost", tokens, 0, U16_MAX)
+        )
+        return limit
+
+    def __repr__(self) -> str:
+        # The parts stay out: they are users' text, and can be API keys.
+        per = ".per(...)" if b"\xff" in self._bucket_name else ""
+        cost = "" if self.tokens_requested == 1 else f".cost({self.tokens_requested})"
+        return f"Limit({self.name!r}, {self.rate!r}){per}{cost}"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Lets requests through only while a backend's reported latency is below `threshold_ms`.
+
+    The keyword settings are part of the tracker's id, so changing one starts a fresh tracker.
+    """
+
+    name: str
+    threshold_ms: int
+    _: KW_ONLY
+    ttl_ms: int = field(default=10_000, repr=False)
+    max_samples: int = field(default=100, repr=False)
+    min_sample_threshold: int = field(default=5, repr=False)
+    latency_tracker_id: bytes = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        require_int("threshold_ms", self.threshold_ms, 1)
+        self.__dict__["latency_tracker_id"] = r_client_derive_latency_tracker_id(
+            _encode_name(self.name),
+            require_int("ttl_ms", self.ttl_ms, 1),
+            require_int("max_samples", self.max_samples, 1),
+            require_int("min_sample_threshold", self.min_sample_threshold, 0, self.max_samples),
+        )
+
+    def sample(self, latency_ms: float) -> ServiceLatencyReport:
+        """One measurement for this guard's tracker."""
+        require_number("latency_ms", latency_ms, zero_allowed=True)
+        # Rounding down keeps "below the threshold" exact.
+        return ServiceLatencyReport(
+            self.latency_tracker_id,
+            int(min(latency_ms, U32_MAX)),
+            self.ttl_ms,
+            self.max_samples,
+            self.min_sample_threshold,
+        )
+
+
+def _encode_name(name: object) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    return text_or_bytes("name", name)
+
+
+def _encode(part: object) -> bytes:
+    if isinstance(part, int) and not isinstance(part, bool):
+        return b"%d" % part
+    if isinstance(part, str):
+        return part.encode("utf-8", "surrogatepass")
+    if isinstance(part, bytes):
+        return part
+    from uuid import UUID  # slow to import, and loaded already if the part is one
+
+    if isinstance(part, UUID):
+        return str(part).encode()
+    raise TypeError(
+        f"each part of per() must be str, bytes, int or UUID, not {type(part).__name__}"
+    )

@@ -1,0 +1,137 @@
+"""The header and the authentication block around a PDU."""
+
+from abc import ABC, abstractmethod
+
+from ..credential import AuthKeyInfo
+from ._layout import (
+    AES_TYPE,
+    BLOCK_START,
+    COOKIE_TYPE,
+    HEADER,
+    HEADER_TYPE,
+    MAX_DATAGRAM_SIZE,
+    BadDatagram,
+    DropReason,
+)
+
+_HEADER_SIZE = HEADER.size
+_pack_header = HEADER.pack
+_unpack_header = HEADER.unpack_from
+_AES_START = BLOCK_START.pack(AES_TYPE, 32)
+_COOKIE_START = BLOCK_START.pack(COOKIE_TYPE, 36)
+
+Header = tuple[int, int, int, bytes, int, int]
+
+
+def read_header(data: bytes) -> Header:
+    """Return the type, size, sender's id, request id, timestamp and keep-port flag."""
+    length = len(data)
+    if not _HEADER_SIZE <= length <= MAX_DATAGRAM_SIZE:
+        raise BadDatagram(DropReason.MALFORMED if length < _HEADER_SIZE else DropReason.OVERSIZED)
+    header: Header = _unpack_header(data)
+    if header[0] != HEADER_TYPE or not _HEADER_SIZE <= header[1] <= length:
+        raise BadDatagram(DropReason.MALFORMED)
+    return header
+
+
+class Envelope(ABC):
+    """Seals and opens datagrams in one key's own mode. Make one with `envelope_for`."""
+
+    nonce_size: int
+    overhead: int
+
+    @abstractmethod
+    def seal(
+        self,
+        sender_id: int,
+        request_id: bytes,
+        unix_ms: int,
+        nonce: bytes,
+        pdu: bytes,
+        keep_port: bool = False,
+    ) -> bytes: ...
+
+    @abstractmethod
+    def open(self, data: bytes, header_size: int) -> bytes:
+        """Return the PDU of an authentic datagram, or raise `BadDatagram`."""
+
+
+class _AesEnvelope(Envelope):
+    nonce_size = 12
+    overhead = _HEADER_SIZE + 32
+
+    def __init__(self, secret: bytes) -> None:
+        # Imported here because it takes longer than the whole core, and cookie keys don't need it.
+        from cryptography.exceptions import InvalidTag
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self._cipher = AESGCM(secret)
+        self._invalid_tag = InvalidTag
+
+    def seal(
+        self,
+        sender_id: int,
+        request_id: bytes,
+        unix_ms: int,
+        nonce: bytes,
+        pdu: bytes,
+        keep_port: bool = False,
+    ) -> bytes:
+        header = _pack_header(HEADER_TYPE, _HEADER_SIZE, sender_id, request_id, unix_ms, keep_port)
+        associated = header + _AES_START + nonce
+        sealed = self._cipher.encrypt(nonce, pdu, associated)
+        return associated + sealed[-16:] + sealed[:-16]
+
+    def open(self, data: bytes, header_size: int) -> bytes:
+        tag_at = header_size + 16
+        pdu_at = tag_at + 16
+        if len(data) < pdu_at or not data.startswith(_AES_START, header_size):
+            raise _refusal(data, header_size, _COOKIE_START)
+        try:
+            return self._cipher.decrypt(
+                data[header_size + 4 : tag_at], data[pdu_at:] + data[tag_at:pdu_at], data[:tag_at]
+            )
+        except self._invalid_tag:
+            raise BadDatagram(DropReason.AUTH_FAILED) from None
+
+
+class _CookieEnvelope(Envelope):
+    nonce_size = 0
+    overhead = _HEADER_SIZE + 36
+
+    def __init__(self, secret: bytes) -> None:
+        from hmac import compare_digest
+
+        self._cookie = secret
+        self._equal = compare_digest
+
+    def seal(
+        self,
+        sender_id: int,
+        request_id: bytes,
+        unix_ms: int,
+        nonce: bytes,
+        pdu: bytes,
+        keep_port: bool = False,
+    ) -> bytes:
+        header = _pack_header(HEADER_TYPE, _HEADER_SIZE, sender_id, request_id, unix_ms, keep_port)
+        return header + _COOKIE_START + self._cookie + pdu
+
+    def open(self, data: bytes, header_size: int) -> bytes:
+        pdu_at = header_size + 36
+        if len(data) < pdu_at or not data.startswith(_COOKIE_START, header_size):
+            raise _refusal(data, header_size, _AES_START)
+        if not self._equal(data[header_size + 4 : pdu_at], self._cookie):
+            raise BadDatagram(DropReason.AUTH_FAILED)
+        return data[pdu_at:]
+
+
+def _refusal(data: bytes, header_size: int, other_mode: bytes) -> BadDatagram:
+    in_other_mode = data.startswith(other_mode, header_size)
+    return BadDatagram(DropReason.WRONG_AUTH_MODE if in_other_mode else DropReason.MALFORMED)
+
+
+def envelope_for(auth_info: AuthKeyInfo) -> Envelope:
+    if not isinstance(auth_info, AuthKeyInfo):
+        raise TypeError("auth_info must be an AuthKeyInfo: call parse_auth_key on the key")
+    return {"aes": _AesEnvelope, "cookie": _CookieEnvelope}[auth_info.auth_type](auth_info.secret)
