@@ -11,38 +11,69 @@ from ._composition import (
     NoOpRateLimitingStrategy,
     strategy_for_environment,
 )
+from ._gradient import GradientRateLimitingStrategy
 from ._interfaces import FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo, ScalingStrategy
+from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scalers import (
     AIMDScalingStrategy,
     ExponentialBackoffScalingStrategy,
     PercentileBasedScalingStrategy,
     TCPLikeScalingStrategy,
 )
+from ._scenarios import Phase, Scenario, ScriptedRequest, built_in_scenarios
+from ._tester import RateLimitingStrategyTester
 from ._token_bucket import TokenBucketRateLimitingStrategy
 from ._windows import (
     AdaptiveRateLimitingStrategy,
     CongestionControlRateLimitingStrategy,
     MovingAverage,
 )
+from ._writer import SinkWriterMachine
+from ._writer_values import (
+    AskQuota,
+    AsyncSinkWriterConfiguration,
+    CancelBatch,
+    RetryLater,
+    SendBatch,
+    SinkError,
+    SinkStatistics,
+)
 
 __all__ = [
     "AIMDScalingStrategy",
     "AdaptiveRateLimitingStrategy",
+    "AskQuota",
+    "AsyncSinkWriterConfiguration",
+    "CancelBatch",
     "CircuitBreakerRateLimitingStrategy",
     "CongestionControlRateLimitingStrategy",
     "ExponentialBackoffScalingStrategy",
     "FlowMetrics",
+    "GradientRateLimitingStrategy",
     "MetricsEnabledRateLimitingStrategy",
     "MovingAverage",
     "MultiTierRateLimitingStrategy",
     "NoOpRateLimitingStrategy",
     "PercentileBasedScalingStrategy",
+    "Phase",
     "RateLimitingStrategy",
+    "RateLimitingStrategyTester",
     "RequestInfo",
     "ResultInfo",
+    "RetryLater",
     "ScalingStrategy",
+    "Scenario",
+    "ScenarioReport",
+    "ScriptReport",
+    "ScriptedRequest",
+    "SendBatch",
+    "SinkError",
+    "SinkStatistics",
+    "SinkWriterMachine",
     "State",
     "TCPLikeScalingStrategy",
+    "TimelinePoint",
     "TokenBucketRateLimitingStrategy",
+    "built_in_scenarios",
     "strategy_for_environment",
 ]

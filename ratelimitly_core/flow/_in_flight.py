@@ -1,6 +1,8 @@
-"""The bookkeeping that every strategy needs."""
+"""The bookkeeping that every strategy, and every caller of one, needs."""
 
-from ._interfaces import RequestInfo, ResultInfo
+import math
+
+from ._interfaces import RateLimitingStrategy, RequestInfo, ResultInfo
 
 
 class InFlight:
@@ -57,3 +59,19 @@ class InFlight:
         self._marked_ms = now_ms
         self._stale = self.requests
         self._stale_at_mark = self._open_from_last_start if self._last_start_ms == now_ms else 0
+
+
+def wake_time(
+    strategy: RateLimitingStrategy, request: RequestInfo, in_flight: int, now_ms: float
+) -> float:
+    """When to ask again about a blocked request; infinity if only a completion can free it."""
+    ready_ms = strategy.ready_at_ms(request, now_ms)
+    if ready_ms is not None and ready_ms > now_ms:
+        return ready_ms
+    if in_flight:
+        return math.inf
+    raise RuntimeError(
+        f"{type(strategy).__name__} blocks a batch of {request.batch_size} with nothing in flight "
+        "and no future ready_at_ms, so the wait would never end: give each writer a strategy of "
+        "its own, and have ready_at_ms say when a block ends"
+    )

@@ -1,0 +1,134 @@
+"""What the tester puts a strategy through."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from . import _checks
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptedRequest:
+    """`size` messages, offered at `at_ms`, of which `failures` fail after `latency_ms`."""
+
+    size: int
+    latency_ms: float
+    failures: int = 0
+    _: KW_ONLY
+    at_ms: float = 0
+
+    def __post_init__(self) -> None:
+        _checks.integer("size", self.size)
+        _checks.not_negative("latency_ms", self.latency_ms)
+        _checks.integer("failures", self.failures, 0)
+        _checks.in_order("failures", self.failures, "size", self.size)
+        _checks.not_negative("at_ms", self.at_ms)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Phase:
+    """A stretch of time in which the destination and the load stay the same.
+
+    The destination serves `capacity` messages a second (0 is an outage), and answers
+    `latency_ms`, give or take a tenth, after it has served a batch. `loss` is the share of
+    messages that fail whatever the load, and `hang` the share of requests that get no answer.
+    `demand` is the messages a second that the writers have to send; `None` is no end of them.
+    """
+
+    duration_ms: float
+    capacity: float
+    latency_ms: float
+    loss: float = 0
+    hang: float = 0
+    demand: float | None = None
+
+    def __post_init__(self) -> None:
+        _checks.positive("duration_ms", self.duration_ms)
+        _checks.not_negative("capacity", self.capacity)
+        _checks.positive("latency_ms", self.latency_ms)
+        _checks.share("loss", self.loss)
+        _checks.share("hang", self.hang)
+        if self.demand is not None:
+            _checks.not_negative("demand", self.demand)
+
+    @property
+    def best_goodput(self) -> float:
+        """The most messages a second that could be delivered."""
+        return self.capacity if self.demand is None else min(self.capacity, self.demand)
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    """A destination that refuses the messages that don't fit its queue, and its writers.
+
+    Each writer has its own strategy, and sends failed messages again at once.
+    """
+
+    name: str
+    phases: tuple[Phase, ...]
+    _: KW_ONLY
+    queue_size: int
+    writers: int = 1
+    max_batch_size: int = 100
+    max_in_flight_requests: int = 50
+    request_timeout_ms: float = 1_000
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "phases", tuple(self.phases))
+        for phase in self.phases:
+            _checks.instance("each of phases", phase, Phase)
+        if not any(phase.best_goodput for phase in self.phases):
+            raise ValueError("phases must include one with both capacity and demand")
+        for name in ("queue_size", "writers", "max_batch_size", "max_in_flight_requests"):
+            _checks.integer(name, getattr(self, name))
+        _checks.positive("request_timeout_ms", self.request_timeout_ms)
+
+
+def built_in_scenarios(*, capacity: float = 2_000, latency_ms: float = 50) -> dict[str, Scenario]:
+    """The standard scenarios by name, for a destination of this capacity and base latency.
+
+    Each lasts 1,200 base latencies, a minute by default. The destination's queue holds as much
+    as it serves in one base latency, and the writers can send at least four times that at once.
+    """
+    _checks.positive("capacity", capacity)
+    _checks.positive("latency_ms", latency_ms)
+    queue_size = math.ceil(capacity * latency_ms / 1000)
+
+    def phase(
+        twelfths: int,
+        speed: float = 1,
+        slowness: float = 1,
+        loss: float = 0,
+        hang: float = 0,
+        demand: float | None = None,
+    ) -> Phase:
+        return Phase(
+            duration_ms=twelfths * 100 * latency_ms,
+            capacity=speed * capacity,
+            latency_ms=slowness * latency_ms,
+            loss=loss,
+            hang=hang,
+            demand=demand,
+        )
+
+    def scenario(name: str, *phases: Phase, writers: int = 1) -> Scenario:
+        return Scenario(
+            name,
+            phases,
+            queue_size=queue_size,
+            writers=writers,
+            max_batch_size=max(100, math.ceil(queue_size / 10)),
+            max_in_flight_requests=40,
+            request_timeout_ms=20 * latency_ms,
+        )
+
+    scenarios = (
+        scenario("steady", phase(12)),
+        scenario("capacity-step", phase(4), phase(4, speed=0.25), phase(4)),
+        scenario("outage", phase(4), phase(2, speed=0), phase(6)),
+        scenario("hung-requests", phase(4), phase(4, hang=0.1), phase(4)),
+        scenario("random-loss", phase(12, loss=0.01)),
+        scenario("latency-doubling", phase(4), phase(8, slowness=2)),
+        scenario("idle-then-burst", phase(8, demand=capacity / 50), phase(4)),
+        scenario("several-writers", phase(12), writers=4),
+    )
+    return {each.name: each for each in scenarios}
