@@ -1,0 +1,137 @@
+"""Replicas and a DNS server, started and closed together."""
+
+import ipaddress
+import time
+from typing import Literal, Self
+
+from ratelimitly_core import ServerEndpoint, parse_auth_key
+from ratelimitly_core._checks import U16_MAX, require_int
+from ratelimitly_core.engine._membership import MAX_ENDPOINTS
+
+from ._keys import new_auth_key
+from ._loop import Loop
+from ._replica import LocalReplica, Site
+from ._responder import Responder
+
+_SERVER_ID_EPOCH_S = 1_735_689_600  # 2025-01-01 UTC
+_SERVER_ID_SHIFT = 23
+
+
+class LocalCluster:
+    """Model r-servers on UDP sockets, which clients find by SRV lookup as they would real ones.
+
+    Use it in `with`, or call `start` and `close`. Without `auth_key` it makes a key of
+    `auth_type`. `record_charges` keeps every grant for `LocalReplica.charges`, without bound.
+    """
+
+    def __init__(
+        self,
+        replicas: int = 3,
+        *,
+        auth_key: str | None = None,
+        auth_type: Literal["aes", "cookie"] | None = None,
+        host: str = "127.0.0.1",
+        dns_port: int = 0,
+        dns_ttl_s: int = 1,
+        record_charges: bool = False,
+    ) -> None:
+        self._replica_count = require_int("replicas", replicas, 1, MAX_ENDPOINTS)
+        self._dns_port = require_int("dns_port", dns_port, 0, U16_MAX)
+        self._auth_key = new_auth_key(auth_type or "aes") if auth_key is None else auth_key
+        del auth_key  # or a traceback's locals would show it
+        auth_info = parse_auth_key(self._auth_key)
+        if auth_type not in (None, auth_info.auth_type):
+            raise ValueError(f"auth_key is of type {auth_info.auth_type!r}: leave auth_type out")
+        self._loop = Loop()
+        self._site = Site(
+            loop=self._loop,
+            auth_info=auth_info,
+            host=_require_own_address(host),
+            dns_ttl_ms=1000 * require_int("dns_ttl_s", dns_ttl_s, 0, 86_400),
+            record_charges=record_charges,
+            next_server_id=self._next_server_id,
+        )
+        self._last_server_id = 0
+        self._replicas: list[LocalReplica] = []
+
+    def start(self) -> Self:
+        """Bind the sockets and start answering. A cluster starts once."""
+        if self._replicas:
+            raise RuntimeError("the LocalCluster has been started before: make a new one")
+        try:
+            responder = Responder(
+                self._loop, self._site.host, self._dns_port, lambda: self.endpoints
+            )
+            self._replicas = [LocalReplica(self._site) for _ in range(self._replica_count)]
+            self._loop.start()
+        except BaseException:
+            self._loop.close()
+            raise
+        self._dns_port = responder.port
+        return self
+
+    def close(self) -> None:
+        """End the thread and free every port. Statistics and charges stay readable."""
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self if self._loop.running else self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def auth_key(self) -> str:
+        return self._auth_key
+
+    @property
+    def dns_server(self) -> str:
+        """`host:port`, as `Client(dns_server=)` and `RCLIENT_DNS_SERVER` take it."""
+        self._require_started()
+        host = self._site.host
+        return f"[{host}]:{self._dns_port}" if ":" in host else f"{host}:{self._dns_port}"
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The two environment variables that point a client here."""
+        return {"RATELIMITLY_AUTH_KEY": self._auth_key, "RCLIENT_DNS_SERVER": self.dns_server}
+
+    @property
+    def replicas(self) -> tuple[LocalReplica, ...]:
+        """Every replica, running or not, oldest first. A restart moves one to the end."""
+        self._require_started()
+        return tuple(sorted(self._replicas, key=lambda replica: replica.server_id))
+
+    @property
+    def endpoints(self) -> list[ServerEndpoint]:
+        """What a lookup finds now, oldest first: `resolver=lambda _: cluster.endpoints`."""
+        return [replica.endpoint for replica in self.replicas if replica._listed]
+
+    def __repr__(self) -> str:
+        state = f"DNS at {self.dns_server}" if self._loop.running else "not running"
+        return f"<LocalCluster of {self._replica_count}, {state}>"
+
+    def _require_started(self) -> None:
+        if not self._replicas:
+            raise RuntimeError("the LocalCluster has not started: use `with`, or call start()")
+
+    def _next_server_id(self) -> int:
+        """An id holds the start time. Its low bits keep starts within one second in order."""
+        started = int((time.time() - _SERVER_ID_EPOCH_S) * (1 << _SERVER_ID_SHIFT))
+        self._last_server_id = max(started, self._last_server_id + 1)
+        return self._last_server_id
+
+
+def _require_own_address(host: str) -> str:
+    """DNS hands the address to clients, so a wildcard or a name won't do."""
+    if not isinstance(host, str):
+        raise TypeError(f"host must be a str, not {type(host).__name__}")
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        address = None
+    if address is None or address.is_unspecified or address.is_multicast or "%" in host:
+        raise ValueError(
+            f"host must be one IP address of this machine, such as 127.0.0.1 or ::1, not {host!r}"
+        )
+    return str(address)

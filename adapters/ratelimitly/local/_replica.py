@@ -1,0 +1,141 @@
+"""The server model behind a UDP socket, with the faults that a test can switch on."""
+
+import os
+import time
+from _socket import socket as RawSocket
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ratelimitly_core import AuthKeyInfo, ServerEndpoint
+from ratelimitly_core._checks import require_number
+from ratelimitly_core.server import Charge, Replica, ReplicaStatistics
+
+from ._loop import Loop, bind_udp, family_of, send_or_lose
+
+_READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram is seen as one
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the replicas of one cluster have in common."""
+
+    loop: Loop
+    auth_info: AuthKeyInfo
+    host: str
+    dns_ttl_ms: int
+    record_charges: bool
+    next_server_id: Callable[[], int]
+
+
+class LocalReplica:
+    """One member of `LocalCluster.replicas`. Its methods take effect before they return."""
+
+    _model: Replica
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._socket: RawSocket | None = None
+        self._port = 0
+        self._charges: list[Charge] = []
+        self._start()
+
+    @property
+    def server_id(self) -> int:
+        return self._model.server_id
+
+    @property
+    def endpoint(self) -> ServerEndpoint:
+        return self._endpoint
+
+    @property
+    def running(self) -> bool:
+        return self._socket is not None and self._site.loop.running
+
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        """Each request granted, in order and across restarts. It needs `record_charges=True`."""
+        if not self._site.record_charges:
+            raise RuntimeError("charges are kept only by a LocalCluster(record_charges=True)")
+        return tuple(self._charges)
+
+    def statistics(self) -> ReplicaStatistics:
+        """An immutable snapshot of the counters since the last start."""
+        return self._site.loop.call(lambda: self._model.statistics())
+
+    def stop(self, *, unlist: bool = False) -> None:
+        """Close the port, as a crash would. DNS still names the replica unless `unlist` is set."""
+        self._site.loop.call(lambda: self._stop(unlist))
+
+    def restart(self) -> None:
+        """Start afresh, stopped or not: a new id (the youngest), empty buckets and no faults."""
+        self._site.loop.call(self._restart)
+
+    def delay(self, delay_ms: float) -> None:
+        """Decide each request on arrival, but hold its reply for `delay_ms`. 0 ends that."""
+        self._delay_s = require_number("delay_ms", delay_ms, zero_allowed=True) / 1000
+
+    def mute(self, muted: bool = True) -> None:
+        """Go on deciding and charging, but lose every reply. `mute(False)` ends that."""
+        self._muted = muted
+
+    def advise_new_port(self, advise: bool = True) -> None:
+        """Ask, in every reply, for another source port. `advise_new_port(False)` ends that."""
+        self._model.keep_port = not advise
+
+    def __repr__(self) -> str:
+        state = "running" if self.running else "stopped"
+        return f"<LocalReplica {self.server_id} on port {self._port}, {state}>"
+
+    def _start(self) -> None:
+        site = self._site
+        try:
+            sock = bind_udp(site.host, self._port)
+        except OSError:
+            sock = bind_udp(site.host, 0)  # the old port was taken while the replica was stopped
+        self._socket = sock
+        self._port = sock.getsockname()[1]
+        self._delay_s = 0.0
+        self._muted = False
+        self._listed = True
+        server_id = site.next_server_id()
+        self._model = Replica(
+            site.auth_info,
+            server_id,
+            random_bytes=os.urandom,
+            on_charge=self._charges.append if site.record_charges else None,
+        )
+        # Both suffixes are reserved, and `localhost` suits clients that ignore our address records.
+        suffix = "localhost" if site.host == "127.0.0.1" else "ratelimitly.test"
+        self._endpoint = ServerEndpoint(
+            family_of(site.host),
+            sock.getsockname(),
+            server_id,
+            f"s-{server_id}.{suffix}",
+            site.dns_ttl_ms,
+        )
+        site.loop.add_reader(sock, partial(self._serve_datagram, sock), rank=server_id)
+
+    def _stop(self, unlist: bool) -> None:
+        self._listed = not unlist
+        if self._socket is not None:
+            self._site.loop.close_reader(self._socket)
+            self._socket = None
+
+    def _restart(self) -> None:
+        if not self._site.loop.running:
+            raise RuntimeError("the LocalCluster is closed: make a new one")
+        self._stop(unlist=False)
+        self._start()
+
+    def _serve_datagram(self, sock: RawSocket) -> None:
+        data, sender = sock.recvfrom(_READ_SIZE)
+        reply = self._model.receive_datagram(
+            data, now_ms=time.monotonic() * 1000, unix_ms=time.time_ns() // 1_000_000
+        )
+        if reply is None or self._muted:
+            return
+        if self._delay_s:
+            self._site.loop.call_later(self._delay_s, partial(send_or_lose, sock, reply, sender))
+        else:
+            send_or_lose(sock, reply, sender)

@@ -1,0 +1,233 @@
+"""One replica: a datagram and the time go in, and a reply or silence comes out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .._checks import U64_MAX, require_int
+from .._values import LatencyGuard, ResourceRequest, ServiceLatencyReport
+from ..credential import AuthKeyInfo
+from ..engine._statistics import FrozenCounts
+from ..wire._envelope import envelope_for, read_header
+from ..wire._layout import BadDatagram
+from ..wire._server import Request, decode_pdu, encode_reply
+from ._stores import Answers, Bucket, Key, Table, Tracker
+
+_MAX_CLOCK_SKEW_MS = 30_000
+_OVERFLOW_LABEL = "overflow"
+_IGNORE_REASONS = (
+    "malformed",
+    "oversized",
+    "wrong_key_id",
+    "wrong_auth_mode",
+    "auth_failed",
+    "stale_timestamp",
+    "wrong_pdu_type",
+    "ttl_over_quota",
+    "window_over_quota",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """A granted request, whose `resources` one replica has consumed."""
+
+    server_id: int
+    request_id: bytes
+    at_ms: float
+    resources: tuple[ResourceRequest, ...]
+    label: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaStatistics:
+    """Totals since the replica started, and then what it held after its last datagram."""
+
+    granted: int
+    denied: int
+    repeats: int
+    samples: int
+    ignored: Mapping[str, int]
+    labels: Mapping[str, int]
+
+    buckets: int
+    trackers: int
+    remembered_answers: int
+
+
+class Replica:
+    """A model of one r-server, serving one key. It is not thread-safe.
+
+    `random_bytes` supplies the nonces of replies. `on_charge` hears of each grant, but not of
+    its repeats.
+    """
+
+    keep_port: bool
+    """While this is false, replies ask clients to move to another source port."""
+
+    def __init__(
+        self,
+        auth_info: AuthKeyInfo,
+        server_id: int,
+        *,
+        random_bytes: Callable[[int], bytes],
+        on_charge: Callable[[Charge], object] | None = None,
+    ) -> None:
+        self._envelope = envelope_for(auth_info)
+        self._auth_info = auth_info
+        self._server_id = require_int("server_id", server_id, 0, U64_MAX)
+        self._random_bytes = random_bytes
+        self._on_charge = on_charge
+        self.keep_port = True
+
+        self._buckets: Table[Bucket] = Table(auth_info.rate_buckets_max)
+        self._trackers: Table[Tracker] = Table(auth_info.latency_services_max)
+        self._answers = Answers()
+        self._granted = self._denied = self._repeats = self._samples = 0
+        self._ignored = dict.fromkeys(_IGNORE_REASONS, 0)
+        self._labels: dict[str, int] = {}
+
+    @property
+    def server_id(self) -> int:
+        return self._server_id
+
+    def statistics(self) -> ReplicaStatistics:
+        """An immutable snapshot of the counters."""
+        return ReplicaStatistics(
+            granted=self._granted,
+            denied=self._denied,
+            repeats=self._repeats,
+            samples=self._samples,
+            ignored=FrozenCounts(self._ignored),
+            labels=FrozenCounts(self._labels),
+            buckets=len(self._buckets.items),
+            trackers=len(self._trackers.items),
+            remembered_answers=len(self._answers),
+        )
+
+    def receive_datagram(self, data: bytes, *, now_ms: float, unix_ms: int) -> bytes | None:
+        """Return the reply, or `None` for a report and for a datagram that is ignored.
+
+        `now_ms` is monotonic and times everything. `unix_ms` only checks and stamps datagrams.
+        """
+        self._answers.expire(now_ms)
+        self._buckets.expire(now_ms)
+        self._trackers.expire(now_ms)
+        envelope = self._envelope
+        try:
+            _, header_size, key_id, request_id, sent_unix_ms, _ = read_header(data)
+            if key_id != self._auth_info.key_id:
+                self._ignored["wrong_key_id"] += 1
+                return None
+            pdu = envelope.open(data, header_size)
+            if abs(sent_unix_ms - unix_ms) > _MAX_CLOCK_SKEW_MS:
+                self._ignored["stale_timestamp"] += 1
+                return None
+            answer = self._answer(request_id, pdu, now_ms)
+        except BadDatagram as bad:
+            self._ignored[bad.reason] += 1
+            return None
+        if answer is None:
+            return None
+        nonce = self._random_bytes(envelope.nonce_size)
+        return envelope.seal(self._server_id, request_id, unix_ms, nonce, answer, self.keep_port)
+
+    def _answer(self, request_id: bytes, pdu: bytes, now_ms: float) -> bytes | None:
+        answer = self._answers.recall(request_id, now_ms)
+        if answer is not None:
+            self._repeats += 1
+            return answer
+        message = decode_pdu(pdu)
+        if not isinstance(message, Request):
+            for report in message:
+                self._store_sample(report, now_ms)
+        elif breach := self._quota_breach(message):
+            self._ignored[breach] += 1
+        else:
+            answer = self._decide(request_id, message, now_ms)
+            self._answers.remember(request_id, answer, now_ms + message.dedup_ttl_ms)
+        return answer
+
+    def _quota_breach(self, request: Request) -> str | None:
+        if request.dedup_ttl_ms > self._auth_info.dedup_ttl_ms_max:
+            return "ttl_over_quota"
+        for resource in request.resources:
+            if resource.window_size_ms > self._auth_info.rate_window_size_ms_max:
+                return "window_over_quota"
+        return None
+
+    def _decide(self, request_id: bytes, request: Request, now_ms: float) -> bytes:
+        granted = True
+        guards = []
+        for guard in request.guards:
+            tracker = self._trackers.items.get(_tracker_key(guard))
+            latency_ms = tracker.latency_ms(guard.min_sample_threshold, now_ms) if tracker else 0
+            granted &= latency_ms < guard.threshold_ms
+            guards.append((guard, latency_ms))
+
+        buckets = self._buckets.items
+        room = self._buckets.room
+        wanted: dict[Key, int] = {}
+        entries = []
+        for resource in request.resources:
+            key = resource.bucket_id, resource.window_size_ms, resource.rate_limit
+            tokens = resource.tokens_requested
+            bucket = buckets.get(key)
+            used = bucket.used(now_ms) if bucket else 0
+            if tokens and key not in wanted and (bucket or room):
+                wanted[key] = 0
+                room -= bucket is None
+            if key in wanted:
+                wanted[key] += tokens
+                deficit = min(tokens, max(0, used + wanted[key] - resource.rate_limit))
+            else:
+                deficit = tokens  # a read, or a bucket beyond the quota
+            granted &= not deficit
+            entries.append((resource, key, used, deficit))
+
+        if request.label:
+            self._count_label(request.label.decode(errors="backslashreplace"))
+        if granted:
+            self._charge(request_id, request, wanted, now_ms)
+        else:
+            self._denied += 1
+            wanted.clear()
+        return encode_reply(
+            guards,
+            [(each, used + wanted.get(key, 0), deficit) for each, key, used, deficit in entries],
+        )
+
+    def _charge(
+        self, request_id: bytes, request: Request, wanted: dict[Key, int], now_ms: float
+    ) -> None:
+        self._granted += 1
+        for key, tokens in wanted.items():
+            known = self._buckets.items.get(key)
+            bucket = known or Bucket(window_ms=key[1])
+            bucket.charge(tokens, now_ms)
+            if known is None:
+                self._buckets.add(key, bucket)
+        if self._on_charge is not None:
+            resources = tuple(request.resources)
+            self._on_charge(Charge(self._server_id, request_id, now_ms, resources, request.label))
+
+    def _store_sample(self, report: ServiceLatencyReport, now_ms: float) -> None:
+        key = _tracker_key(report)
+        known = self._trackers.items.get(key)
+        if known is None and not self._trackers.room:
+            return
+        capacity = min(report.max_samples, self._auth_info.latency_buffer_size_max)
+        tracker = known or Tracker(report.ttl_ms, capacity)
+        tracker.add(report.observed_latency_ms, now_ms)
+        self._samples += 1
+        if known is None:
+            self._trackers.add(key, tracker)
+
+    def _count_label(self, label: str) -> None:
+        labels = self._labels
+        if label not in labels and len(labels) >= self._auth_info.metrics_labels_max:
+            label = _OVERFLOW_LABEL
+        labels[label] = labels.get(label, 0) + 1
+
+
+def _tracker_key(entry: LatencyGuard | ServiceLatencyReport) -> Key:
+    return entry.latency_tracker_id, entry.ttl_ms, entry.max_samples, entry.min_sample_threshold
