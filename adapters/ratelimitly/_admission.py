@@ -1,0 +1,109 @@
+"""What `admit` returns: a context manager that is also a decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar
+
+from ratelimitly_core import Decision, Denied, Guard, Limit
+
+from ._base import BaseClient, split
+
+if TYPE_CHECKING:
+    from ._async import AsyncBase  # noqa: F401 - named in a base class below
+    from ._sync import SyncBase  # noqa: F401
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Client = TypeVar("_Client", bound=BaseClient[Any])
+
+
+class _Block(Generic[_Client]):
+    def __init__(
+        self,
+        client: _Client,
+        items: tuple[Limit | Guard, ...],
+        label: str | None,
+        timeout: float | None,
+    ) -> None:
+        self._client = client
+        self._items = items
+        self._guards = split(items)[1]
+        self._label = label
+        self._timeout = timeout
+        self._used = False
+
+    def _copy(self) -> Self:
+        return type(self)(self._client, self._items, self._label, self._timeout)
+
+    def _claim(self) -> None:
+        if self._used:
+            raise RuntimeError("admit() times one block: call it anew for each")
+        self._used = True
+
+    def _start(self, decision: Decision) -> Decision:
+        if not decision:
+            raise Denied(decision)
+        self._now_ms = self._client._driver().now_ms
+        self._started_ms = self._now_ms()
+        return decision
+
+    def _finish(self, failed: bool) -> None:
+        if self._guards:
+            self._client._report_work(self._guards, self._now_ms() - self._started_ms, failed)
+
+
+class Admission(_Block["SyncBase"]):
+    def __enter__(self) -> Decision:
+        self._claim()
+        decision = self._client.check(*self._items, label=self._label, timeout=self._timeout)
+        return self._start(decision)
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._finish(failed=error_type is not None)
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        _refuse_generator(function)
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("a sync client's admit() would block the loop: use an async client")
+
+        @functools.wraps(function)
+        def admitted(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with self._copy():
+                return function(*args, **kwargs)
+
+        return admitted
+
+
+class AsyncAdmission(_Block["AsyncBase"]):
+    async def __aenter__(self) -> Decision:
+        self._claim()
+        decision = await self._client.check(*self._items, label=self._label, timeout=self._timeout)
+        return self._start(decision)
+
+    async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._finish(failed=error_type is not None)
+
+    def __call__(
+        self, function: Callable[_Arguments, Awaitable[_Result]]
+    ) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
+        _refuse_generator(function)
+        if not (
+            inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)  # type: ignore[operator]
+        ):
+            raise TypeError("an async client's admit() decorates `async def` functions only")
+
+        @functools.wraps(function)
+        async def admitted(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            async with self._copy():
+                result: _Result = await function(*args, **kwargs)
+                return result
+
+        return admitted
+
+
+def _refuse_generator(function: object) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("admit() can't time a generator from outside: use it as a block within")
