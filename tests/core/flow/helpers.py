@@ -1,0 +1,53 @@
+from ratelimitly_core.flow import (
+    AsyncSinkWriterConfiguration,
+    RequestInfo,
+    ResultInfo,
+)
+
+
+def start(strategy, size, now_ms=0):
+    strategy.register_in_flight_request(RequestInfo(size), now_ms)
+
+
+def finish(strategy, size, now_ms=0, *, failed=0, started_ms=None, abandoned=False):
+    result = ResultInfo(failed, size, started_ms, abandoned=abandoned)
+    strategy.register_completed_request(result, now_ms)
+
+
+def round_trip(strategy, size, now_ms=0, *, failed=0, latency_ms=0):
+    start(strategy, size, now_ms)
+    finish(strategy, size, now_ms + latency_ms, failed=failed, started_ms=now_ms)
+
+
+def blocks(strategy, size, now_ms=0):
+    return strategy.should_block(RequestInfo(size), now_ms)
+
+
+def ready_at(strategy, size, now_ms=0):
+    return strategy.ready_at_ms(RequestInfo(size), now_ms)
+
+
+def configuration(**changes):
+    defaults = {
+        "max_batch_size": 10,
+        "max_batch_size_in_bytes": 10_000,
+        "max_in_flight_requests": 1,
+        "max_buffered_requests": 100,
+        "max_time_in_buffer_ms": 1_000,
+        "max_record_size_in_bytes": 30,
+    }
+    return AsyncSinkWriterConfiguration(**defaults | changes)
+
+
+class RecordedMetrics:
+    def __init__(self):
+        self.counters, self.gauges, self.histograms = {}, {}, {}
+
+    def increment(self, name):
+        self.counters[name] = self.counters.get(name, 0) + 1
+
+    def set_gauge(self, name, value):
+        self.gauges[name] = value
+
+    def observe(self, name, value):
+        self.histograms.setdefault(name, []).append(value)
