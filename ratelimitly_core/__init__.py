@@ -31,10 +31,10 @@ from .engine import (
     steering_ports,
 )
 from .errors import (
-    CircuitOpen,
     ClientClosed,
     CryptoFailed,
     Denied,
+    HeldBack,
     InvalidKey,
     NoDecision,
     NoServers,
@@ -65,7 +65,6 @@ __all__ = [
     "RCLIENT_OK",
     "AuthKeyInfo",
     "ChangePort",
-    "CircuitOpen",
     "ClientClosed",
     "CloseOldPort",
     "Complete",
@@ -79,6 +78,7 @@ __all__ = [
     "Guard",
     "GuardOutcome",
     "GuardResult",
+    "HeldBack",
     "InvalidKey",
     "LatencyGuard",
     "Limit",

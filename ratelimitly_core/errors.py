@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from ._decision import Decision
 
 __all__ = [
-    "CircuitOpen",
     "ClientClosed",
     "CryptoFailed",
     "Denied",
+    "HeldBack",
     "InvalidKey",
     "NoDecision",
     "NoServers",
@@ -117,7 +117,7 @@ class Shed(NoDecision):
     )
 
 
-class CircuitOpen(Shed):
+class HeldBack(Shed):
     """A flow-control strategy in front of the client held the request back."""
 
     _advice = (

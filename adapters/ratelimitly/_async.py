@@ -48,8 +48,7 @@ class AsyncBase(BaseClient[AsyncDriver], AsyncClient):
         rates, guards = split(limits)
         with self._new_wait(rates, guards, timeout) as wait:
             if timeout == 0:  # may be denied without asking, but must not starve the loop
-                driver = self._driver()
-                await driver.wait_for(driver.new_signal(), 0)
+                await self._driver().checkpoint()
             while True:
                 while pause := wait.pause():
                     await self._driver().wait_for(*pause)

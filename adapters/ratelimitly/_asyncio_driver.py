@@ -57,6 +57,9 @@ class AsyncioDriver(AsyncDriver):
         finally:
             timer.cancel()
 
+    async def checkpoint(self) -> None:
+        await asyncio.sleep(0)
+
     def new_signal(self) -> asyncio.Event:
         return asyncio.Event()
 

@@ -327,6 +327,10 @@ class AsyncDriver(Driver):
     async def wait_for(self, signal: Any, seconds: float) -> None:
         """Sleep until the signal is set, or for `seconds`."""
 
+    async def checkpoint(self) -> None:
+        """Let other tasks run, for a call that ends without asking the engine."""
+        await self.wait_for(self.new_signal(), 0)
+
 
 def _ignore(outcome: Complete) -> None:
     pass
