@@ -1,0 +1,150 @@
+"""An `Engine` that checks itself, and its driver, against the reference model."""
+
+import gc
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any, ParamSpec, TypeVar
+
+from .._values import ServerEndpoint, ServiceLatencyReport
+from ..credential import AuthKeyInfo
+from ..engine import Engine, Event, Send
+from ..policy import RequestPolicy
+from ..wire._client import Guards, Label, Resources
+from ._monitor import Monitor
+from ._timeline import Timeline
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class CheckedEngine(Engine):
+    """A drop-in `Engine` for tests, which raises `InvariantViolation` when a rule is broken.
+
+    With `max_tick_delay_ms`, it also fails a driver that ticks later than that after a request's
+    round has ended. Call `assert_idle` at the end.
+    """
+
+    def __init__(
+        self,
+        auth_info: AuthKeyInfo,
+        policy: RequestPolicy | None = None,
+        *,
+        random_bytes: Callable[[int], bytes],
+        unix_ms: Callable[[], int],
+        max_tick_delay_ms: float = inf,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            auth_info,
+            policy,
+            random_bytes=self._watched(random_bytes),
+            unix_ms=self._watched(unix_ms),
+            **options,
+        )
+        self._monitor = Monitor(auth_info, max_tick_delay_ms)
+
+    @property
+    def timeline(self) -> Timeline:
+        return self._monitor.timeline
+
+    def assert_idle(self) -> None:
+        """Check that every call has ended and that nothing of any request is left behind."""
+        monitor = self._monitor
+        monitor.require_no_open_calls()
+        if self.deadline_ms is not None:
+            raise monitor.violation(
+                "idle", f"the engine still wants a tick at {self.deadline_ms:g} ms"
+            )
+        if not monitor.request_traces.isdisjoint(self._bytes_held()):
+            raise monitor.violation("idle", "the engine still holds a part of an ended request")
+
+    def submit(
+        self,
+        resources: Resources | None = None,
+        guards: Guards | None = None,
+        label: Label = None,
+        *,
+        now_ms: float,
+        timeout_ms: float | None = None,
+    ) -> int:
+        self._monitor.observe_clock(now_ms)
+        resources, guards = tuple(resources or ()), tuple(guards or ())
+        handle = super().submit(resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms)
+        self._monitor.submitted(handle, resources, guards, self.policy, timeout_ms)
+        return handle
+
+    def report(self, reports: Iterable[ServiceLatencyReport] | None, *, now_ms: float) -> int:
+        self._monitor.observe_clock(now_ms)
+        return self._monitor.began(super().report(reports, now_ms=now_ms), "report")
+
+    def warm_up(self, *, now_ms: float) -> int:
+        self._monitor.observe_clock(now_ms)
+        return self._monitor.began(super().warm_up(now_ms=now_ms), "warm-up")
+
+    def close(self, *, now_ms: float) -> int:
+        self._monitor.observe_clock(now_ms)
+        return self._monitor.began(super().close(now_ms=now_ms), "close")
+
+    def abort(self, *, now_ms: float) -> int:
+        self._monitor.observe_clock(now_ms)
+        return self._monitor.aborted(super().abort(now_ms=now_ms))
+
+    def cancel(self, handle: int) -> None:
+        super().cancel(handle)
+        self._monitor.cancelled(handle)
+
+    def receive_datagram(self, data: bytes, *, now_ms: float) -> bool:
+        self._monitor.observe_clock(now_ms)
+        self._monitor.received(data)
+        return super().receive_datagram(data, now_ms=now_ms)
+
+    def tick(self, *, now_ms: float) -> None:
+        self._monitor.observe_clock(now_ms)
+        self._monitor.ticked()
+        super().tick(now_ms=now_ms)
+
+    def set_endpoints(self, endpoints: Iterable[ServerEndpoint], *, now_ms: float) -> None:
+        self._monitor.observe_clock(now_ms)
+        endpoints = tuple(endpoints)
+        super().set_endpoints(endpoints, now_ms=now_ms)
+        self._monitor.resolved(endpoints)
+
+    def send_failed(self, send: Send, endpoint: ServerEndpoint, *, now_ms: float) -> None:
+        self._monitor.observe_clock(now_ms)
+        super().send_failed(send, endpoint, now_ms=now_ms)
+        self._monitor.send_failed(send, endpoint)
+
+    def events(self, *, now_ms: float) -> list[Event]:
+        self._monitor.observe_clock(now_ms)
+        announced = self.has_events
+        events = super().events(now_ms=now_ms)
+        if events and not announced:
+            raise self._monitor.violation("deadline", "there were events, but has_events was false")
+        self._monitor.judge(events, self.deadline_ms)
+        return events
+
+    def _watched(self, source: Callable[_P, _T]) -> Callable[_P, _T]:
+        """A source that fails excuses the engine from sending."""
+
+        def watched(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+            try:
+                return source(*args, **kwargs)
+            except Exception:
+                self._monitor.source_failed = True
+                raise
+
+        return watched if callable(source) else source
+
+    def _bytes_held(self) -> set[bytes]:
+        """Walks the object graph, so it needs no knowledge of the engine's insides."""
+        found = set()
+        seen = {id(self), id(self._monitor)}
+        unvisited = list(vars(self).values())
+        while unvisited:
+            item = unvisited.pop()
+            if isinstance(item, bytes):
+                found.add(item)
+            elif id(item) not in seen and not callable(item):
+                seen.add(id(item))
+                unvisited += gc.get_referents(item)
+        return found

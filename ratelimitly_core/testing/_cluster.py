@@ -1,0 +1,129 @@
+"""The servers of a simulation: their description, their life cycle and their books."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from random import Random
+
+from .._checks import require_int
+from .._values import ServerEndpoint
+from ..credential import AuthKeyInfo
+from ..server import Charge, Replica
+from ._faults import require_probability, require_time, short_repr
+from ._timeline import Timeline
+
+START_UNIX_MS = 1_767_225_600_000  # 2026-01-01 UTC
+_START_IN_SERVER_ID_S = 365 * 86_400
+_AF_INET = 2
+_FIRST_PORT = 29_000
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster:
+    """The servers and the network on a normal day. Replica 0 starts as the oldest.
+
+    `rtt_ms` is one round trip for all replicas, or one for each. Each datagram takes half of it
+    plus up to `jitter_ms`, and is lost with probability `loss`. A lookup takes `dns_ms`.
+    """
+
+    replicas: int = 3
+    _: KW_ONLY
+    rtt_ms: float | Sequence[float] = 2
+    jitter_ms: float = 0
+    loss: float = 0
+    dns_ms: float = 0
+    dns_ttl_ms: int = 30_000
+
+    def __post_init__(self) -> None:
+        require_int("replicas", self.replicas, 1, 64)
+        if isinstance(self.rtt_ms, Sequence):
+            self.__dict__["rtt_ms"] = tuple(self.rtt_ms)
+            if len(self.rtt_ms) != self.replicas:
+                raise ValueError(f"rtt_ms must be one number, or one for each of {self.replicas}")
+        for index in range(self.replicas):
+            require_time("rtt_ms", self._rtt_ms_of(index))
+        require_time("jitter_ms", self.jitter_ms)
+        require_probability("loss", self.loss)
+        require_time("dns_ms", self.dns_ms)
+        require_int("dns_ttl_ms", self.dns_ttl_ms, 0)
+
+    def _rtt_ms_of(self, index: int) -> float:
+        return self.rtt_ms[index] if isinstance(self.rtt_ms, Sequence) else self.rtt_ms
+
+    def __repr__(self) -> str:
+        return short_repr(self)
+
+
+class Audit:
+    """Checks what one replica charges, in one life, against the rules for a server."""
+
+    def __init__(self, name: str, timeline: Timeline) -> None:
+        self._name = name
+        self._timeline = timeline
+        self._remembered_until_ms: dict[bytes, float] = {}
+        self._grants: dict[object, deque[tuple[float, int]]] = {}
+        self._used: dict[object, int] = {}
+
+    def check(self, charge: Charge, ttl_ms: int) -> None:
+        if charge.at_ms < self._remembered_until_ms.get(charge.request_id, 0):
+            raise self._timeline._violation(
+                "charged-once", f"{self._name} charged one request twice within its TTL"
+            )
+        self._remembered_until_ms[charge.request_id] = charge.at_ms + ttl_ms
+        for resource in charge.resources:
+            bucket = resource.bucket_id, resource.window_size_ms, resource.rate_limit
+            grants = self._grants.setdefault(bucket, deque())
+            used = self._used.get(bucket, 0) + resource.tokens_requested
+            while grants and grants[0][0] <= charge.at_ms:
+                used -= grants.popleft()[1]
+            grants.append((charge.at_ms + resource.window_size_ms, resource.tokens_requested))
+            self._used[bucket] = used
+            if used > resource.rate_limit:
+                raise self._timeline._violation(
+                    "within-limit",
+                    f"{self._name} granted {used} tokens within {resource.window_size_ms} ms, "
+                    f"against a limit of {resource.rate_limit}",
+                )
+
+
+class Node:
+    """The machine of one replica. It keeps its address and its ledger through restarts."""
+
+    def __init__(self, index: int, servers: "Servers") -> None:
+        self.index = index
+        self.name = f"replica {index}"
+        self.address = ("127.0.0.1", _FIRST_PORT + index)
+        self.one_way_ms = servers.cluster._rtt_ms_of(index) / 2
+        self.charges: list[Charge] = []
+        self.crashes = 0
+        self._servers = servers
+        self.start(0)
+
+    def start(self, now_ms: float) -> None:
+        servers = self._servers
+        started = (_START_IN_SERVER_ID_S + int(now_ms / 1000)) << 23
+        server_id = max([started, *servers.names]) + 1
+        servers.names[server_id] = self.name
+        self.replica = Replica(
+            servers.auth_info,
+            server_id,
+            random_bytes=servers.random.randbytes,
+            on_charge=self.charges.append,
+        )
+        self.audit = Audit(self.name, servers.timeline)
+        self.endpoint = ServerEndpoint(
+            _AF_INET, self.address, server_id, f"s-{server_id}.invalid", servers.cluster.dns_ttl_ms
+        )
+
+
+class Servers:
+    def __init__(
+        self, cluster: Cluster, auth_info: AuthKeyInfo, random: Random, timeline: Timeline
+    ) -> None:
+        self.cluster = cluster
+        self.auth_info = auth_info
+        self.random = random
+        self.timeline = timeline
+        self.names: dict[int, str] = {}
+        self.nodes = [Node(index, self) for index in range(cluster.replicas)]
+        self.by_address = {node.address: node for node in self.nodes}

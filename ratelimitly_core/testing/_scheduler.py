@@ -1,0 +1,85 @@
+"""Virtual time: actions in order of their times, under a bound on their number."""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+
+from ._timeline import StepLimitExceeded, Timeline
+
+# The order within one instant. A reply that arrives on a deadline is so read before the tick.
+FAULT, DATAGRAM, CLIENT = range(3)
+
+
+class Action:
+    __slots__ = ("run",)
+
+    def __init__(self, run: Callable[[], object]) -> None:
+        self.run: Callable[[], object] | None = run
+
+    def cancel(self) -> None:
+        self.run = None
+
+
+class Scheduler:
+    def __init__(self, max_steps: int, timeline: Timeline) -> None:
+        self.now_ms = 0.0
+        # For a run that follows an event loop: its clock, and who must hear of new actions.
+        self.clock: Callable[[], float] | None = None
+        self.listeners: list[Callable[[float], None]] = []
+        self._actions: list[tuple[float, int, int, Action]] = []
+        self._tickets = count()
+        self._running = False
+        self._steps = 0
+        self._max_steps = max_steps
+        self._timeline = timeline
+
+    @property
+    def next_ms(self) -> float:
+        actions = self._actions
+        while actions and actions[0][3].run is None:
+            heappop(actions)
+        return actions[0][0] if actions else inf
+
+    def at(self, at_ms: float, rank: int, run: Callable[[], object]) -> Action:
+        action = Action(run)
+        if at_ms < inf:
+            heappush(self._actions, (max(at_ms, self.now_ms), rank, next(self._tickets), action))
+            for listener in self.listeners:
+                listener(at_ms)
+        return action
+
+    def run(self, until_ms: float = inf, done: Callable[[], object] = bool) -> None:
+        """Act until `done()` is true, or else up to `until_ms`, or until nothing is left."""
+        if self._running:
+            raise RuntimeError("the simulation is running already: it can't wait inside itself")
+        self._running = True
+        try:
+            self._count_step()
+            actions = self._actions
+            while not done():
+                if not actions or actions[0][0] > until_ms:
+                    if self.now_ms < until_ms < inf:
+                        self.now_ms = until_ms
+                    return
+                at_ms, _, _, action = heappop(actions)
+                if action.run is not None:
+                    self.now_ms = at_ms
+                    self._count_step()
+                    action.run()
+        finally:
+            self._running = False
+
+    def catch_up(self) -> None:
+        if self.clock and not self._running and (clock_ms := self.clock()) > self.now_ms:
+            self.run(clock_ms)
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps > self._max_steps:
+            raise self._timeline._attach(
+                StepLimitExceeded(
+                    f"the simulation is still going after {self._max_steps:,} steps, at "
+                    f"{self.now_ms:,.0f} ms: look for an endless loop, or raise max_steps"
+                )
+            )
