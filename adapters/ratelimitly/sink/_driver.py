@@ -1,6 +1,5 @@
 """Joins the writer's state machine to a runtime. All four runtimes share it."""
 
-import logging
 import math
 import random
 from collections import OrderedDict
@@ -19,11 +18,10 @@ from ratelimitly_core.flow import (
     SinkWriterMachine,
 )
 
+from .._log import logger
 from ._quota import Quota, charge_for, max_records, records_that_fit
 
 T = TypeVar("T")
-
-_log = logging.getLogger("ratelimitly.sink")
 
 # Some loops round timers to a millisecond, and would spin on anything shorter.
 _MIN_SLEEP = 0.001
@@ -197,7 +195,7 @@ class Driver(Generic[T]):
             return
         if not isinstance(error, SinkError):
             # A cancel scope swallows its exception, so that alone could go unseen.
-            _log.warning("a sink writer %s; its snapshot() has %d records", why, len(records))
+            logger.warning("a sink writer %s; its snapshot() has %d records", why, len(records))
         if not hasattr(error, "undelivered_records"):
             with suppress(AttributeError):  # a frozen exception
                 error.undelivered_records = records  # type: ignore[attr-defined]
@@ -314,7 +312,7 @@ class Driver(Generic[T]):
                 return
             if not self._quota_is_silent:
                 self._quota_is_silent = True
-                _log.warning(
+                logger.warning(
                     "no quota decision (on_no_decision=%r): %s", quota.on_no_decision, error
                 )
             if quota.on_no_decision == "send":

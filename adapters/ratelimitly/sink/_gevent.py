@@ -6,14 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-try:
+from .._extras import needs_extra
+
+with needs_extra("gevent"):
     import gevent.event
     import gevent.lock
     import gevent.pool
-except ImportError as error:
-    raise ImportError(
-        "SinkWriter(runtime='gevent') needs gevent: pip install 'ratelimitly-core[gevent]'"
-    ) from error
 
 
 class GeventRuntime:
