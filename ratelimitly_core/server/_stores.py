@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 _SLOTS = 1024
 
 # An id, and then the settings that were sent with it.
-Key = tuple[bytes, *tuple[int, ...]]
+Key = tuple[bytes, int, *tuple[int, ...]]
 
 
 class Bucket:

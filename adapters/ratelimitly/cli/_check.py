@@ -1,0 +1,133 @@
+"""`ratelimitly check`."""
+
+import json
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ratelimitly_core import Limit, NoDecision, default_request_policy, parse_auth_key
+
+from ._common import Misuse, as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
+
+if TYPE_CHECKING:
+    from ..blocking import Client
+
+# By the value of "granted". The highest of a run is its exit code; 2 is misuse.
+_EXIT_CODES = {True: 0, False: 1, None: 3}
+_UNITS_IN_HORIZON = 3
+# A command can wait longer than a request handler, and may run far from the servers.
+_PATIENT_UNIT_MS = 200
+_DNS_WAIT_MS = 15_000
+
+
+@click.command()
+@click.argument("name")
+@click.argument("rate")
+@click.option("--cost", type=click.IntRange(0, 65535), default=1, help="Tokens a request; 0 reads.")
+@click.option("--count", type=click.IntRange(1), default=1, help="Requests, one after another.")
+@click.option("--per", metavar="PART", multiple=True, help="As Limit.per(PART). Repeatable.")
+@click.option("--local", is_flag=True, help="Start a local cluster for this run, and ask it.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option(
+    "--unit-ms",
+    type=click.IntRange(1),
+    help=f"The policy's unit.  [default: {_PATIENT_UNIT_MS}, or the most that the key allows]",
+)
+@key_file_option
+@dns_srv_option
+@dns_server_option
+def check(
+    name: str,
+    rate: str,
+    cost: int,
+    count: int,
+    per: tuple[str, ...],
+    local: bool,
+    as_json: bool,
+    unit_ms: int | None,
+    key_file: str | None,
+    dns_srv: str | None,
+    dns_server: str | None,
+) -> None:
+    """Ask for tokens from the limit NAME, whose RATE is like 100/second.
+
+    The exit code is 0 if every request was granted, 1 if one was denied, 2 for misuse, and 3 if
+    one got no decision.
+    """
+    from ..blocking import Client
+
+    if local and (key_file or dns_srv or dns_server):
+        raise Misuse(
+            "--local has its own key and DNS: drop --key-file, --dns-srv and --dns-server."
+        )
+    exit_code = 0
+    with ExitStack() as stack, as_misuse():
+        limit = Limit(name, rate).cost(cost)
+        if per:
+            limit = limit.per(*per)
+        if local:
+            from ..local import LocalCluster
+
+            cluster = stack.enter_context(LocalCluster())
+            auth_key, dns_server = cluster.auth_key, cluster.dns_server
+        else:
+            auth_key = read_key(key_file)
+        if unit_ms is None:
+            # Loopback loses nothing, so there a long unit costs nothing and rides out stalls.
+            longest_ms = parse_auth_key(auth_key).dedup_ttl_ms_max // _UNITS_IN_HORIZON
+            unit_ms = longest_ms if local else min(longest_ms, _PATIENT_UNIT_MS)
+        policy = default_request_policy(unit_ms)
+        client = stack.enter_context(
+            Client(auth_key, dns_srv, policy, dns_server=dns_server, dns_wait_ms=_DNS_WAIT_MS)
+        )
+        for number in range(1, count + 1):
+            outcome = {"request": number, **_ask(client, limit)}
+            if as_json:
+                click.echo(json.dumps(outcome))
+            else:
+                click.echo(f"{number:>{len(str(count))}}  {_describe(outcome, limit)}")
+            exit_code = max(exit_code, _EXIT_CODES[outcome["granted"]])
+    click.get_current_context().exit(exit_code)
+
+
+def _ask(client: "Client", limit: Limit) -> dict[str, Any]:
+    try:
+        client.warm_up()  # keeps the lookup out of the first request's time
+        started = time.perf_counter()
+        decision = client.check(limit)
+    except NoDecision as error:
+        return {
+            "granted": None,
+            "error": type(error).__name__,
+            "status": error.status,
+            "may_have_charged": error.may_have_charged,
+            "message": str(error),
+        }
+    elapsed_ms = (time.perf_counter() - started) * 1000
+    entry = next(iter(decision.limits), None)  # a denial may leave it out
+    return {
+        "granted": decision.granted,
+        "remaining": entry and entry.remaining,
+        "deficit": entry and entry.deficit,
+        "retry_after": decision.retry_after,
+        "server_id": decision.server_id,
+        "elapsed_ms": round(elapsed_ms, 3),
+    }
+
+
+def _describe(outcome: dict[str, Any], limit: Limit) -> str:
+    if outcome["granted"] is None:
+        return f"{click.style('no decision', 'yellow')}  {outcome['message']}"
+    if outcome["granted"]:
+        return (
+            f"{click.style('granted', 'green')}  {outcome['remaining']} of {limit.rate_limit} left"
+        )
+    if outcome["retry_after"] is not None:
+        advice = f"try again in about {round(outcome['retry_after'], 3):g} s"
+    elif limit.tokens_requested > limit.rate_limit:
+        advice = f"a cost of {limit.tokens_requested} never fits {limit.rate}"
+    else:
+        advice = "the server gave no cause"
+    return f"{click.style('denied', 'red')}   {advice}"

@@ -1,0 +1,169 @@
+"""What the doctor concludes from a key, a policy and measurements."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Literal
+
+from ratelimitly_core import AuthKeyInfo, FixedSchedule, RequestPolicy, ServerEndpoint
+
+from ._probe import Measurement
+
+Status = Literal["ok", "warning", "error"]
+
+# A round shorter than this many round trips ends before many of its replies arrive.
+_LEAST_HEADROOM = 1.5
+_COMFORTABLE_HEADROOM = 2
+_DEFAULT_UNIT_MS = 20
+# (replay_count, final_receive_units), from the default down to a single round.
+_POLICY_SHAPES = ((1, 1), (1, 0), (0, 0))
+_NOTABLE_CLOCK_OFFSET_MS = 5000
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+def suggest_policy(round_trip_ms: float, dedup_ttl_ms_max: int) -> RequestPolicy | None:
+    """The policy with the most rounds that suits the link and the key, if any can."""
+    wanted_ms = max(_DEFAULT_UNIT_MS, 10 * ceil(_COMFORTABLE_HEADROOM * round_trip_ms / 10))
+    for replays, final_units in _POLICY_SHAPES:
+        unit_ms = min(wanted_ms, dedup_ttl_ms_max // (1 + replays + final_units))
+        if unit_ms > round_trip_ms * (_LEAST_HEADROOM if replays else 1):
+            return RequestPolicy(unit_ms, replays, FixedSchedule(1), final_units)
+    return None
+
+
+def policy_as_code(policy: RequestPolicy) -> str:
+    if (policy.replay_count, policy.final_receive_units) == _POLICY_SHAPES[0]:
+        return f"default_request_policy(unit_ms={policy.unit_ms})"
+    return (
+        f"RequestPolicy({policy.unit_ms}, {policy.replay_count}, FixedSchedule(1), "
+        f"final_receive_units={policy.final_receive_units})"
+    )
+
+
+def judge_key(auth_info: AuthKeyInfo) -> Finding:
+    detail = f"{auth_info.auth_type} key with id {auth_info.key_id}"
+    if auth_info.auth_type == "cookie":
+        fix = "Outside a private network, use an rl-aes key."
+        return Finding("key", "warning", f"{detail}, whose secret travels in clear", fix)
+    return Finding("key", "ok", detail)
+
+
+def judge_policy(
+    policy: RequestPolicy, auth_info: AuthKeyInfo, suggestion: RequestPolicy | None
+) -> Finding:
+    horizon_ms, allowed_ms = policy.calculate_horizon_ms(), auth_info.dedup_ttl_ms_max
+    detail = f"the horizon is {horizon_ms} ms, and the key allows {allowed_ms} ms"
+    if horizon_ms <= allowed_ms:
+        return Finding("policy", "ok", detail)
+    return Finding("policy", "error", detail, _policy_fix(suggestion, auth_info))
+
+
+def judge_link(
+    policy: RequestPolicy,
+    auth_info: AuthKeyInfo,
+    usable: Sequence[Measurement],
+    suggestion: RequestPolicy | None,
+) -> Finding:
+    round_trip_ms = deciding_round_trip_ms(usable)
+    horizon_ms = policy.calculate_horizon_ms()
+    detail = f"a round trip takes {round_trip_ms:.1f} ms"
+    if round_trip_ms * _LEAST_HEADROOM <= policy.unit_ms:
+        return Finding("link", "ok", f"{detail}, well within the unit of {policy.unit_ms} ms")
+    fix = _policy_fix(suggestion, auth_info)
+    if min(each.median_ms for each in usable) >= horizon_ms:
+        return Finding("link", "error", f"{detail}, so requests time out at {horizon_ms} ms", fix)
+    detail += f", so a unit of {policy.unit_ms} ms is tight: rounds end before replies arrive"
+    return Finding("link", "warning", detail, fix)
+
+
+def deciding_round_trip_ms(usable: Sequence[Measurement]) -> float:
+    """The first round waits for the oldest server, at the fastest of its addresses."""
+    oldest_id = usable[0].endpoint.server_id
+    return min(each.median_ms for each in usable if each.endpoint.server_id == oldest_id)
+
+
+def _policy_fix(suggestion: RequestPolicy | None, auth_info: AuthKeyInfo) -> str:
+    if suggestion is None:
+        return (
+            f"No policy fits this link into the key's {auth_info.dedup_ttl_ms_max} ms. Get a key "
+            "with a higher dedup_ttl_ms_max, or run nearer to the servers."
+        )
+    return f"Pass policy={policy_as_code(suggestion)} to the client."
+
+
+def judge_replicas(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    """One finding an endpoint, and then what they mean together."""
+    usable = [each for each in measurements if each.usable]
+    for each in measurements:
+        where = f"s-{each.endpoint.server_id} at {address_of(each.endpoint)}"
+        if not each.usable:
+            problem, fix = _why_unusable(each, others_work=bool(usable))
+            yield Finding("replica", "warning" if usable else "error", f"{where}: {problem}", fix)
+            continue
+        answered = len(each.round_trips_ms)
+        detail = f"{where}: {each.median_ms:.1f} ms, {answered} of {each.sent} probes answered"
+        if answered == each.sent:
+            yield Finding("replica", "ok", detail)
+        else:
+            fix = "Look for packet loss on the way. A higher replay_count rides out more of it."
+            yield Finding("replica", "warning", detail, fix)
+    if not usable:
+        return
+    if usable[0].endpoint.server_id != measurements[0].endpoint.server_id:
+        yield Finding(
+            "replica",
+            "warning",
+            "the oldest server gives no answer, so each decision waits out its first round",
+            "Bring that server back, or have it taken out of DNS.",
+        )
+    offset_ms = min((each.clock_offset_ms or 0 for each in usable), key=abs)
+    if abs(offset_ms) > _NOTABLE_CLOCK_OFFSET_MS:
+        direction = "ahead of" if offset_ms > 0 else "behind"
+        yield Finding(
+            "clock",
+            "warning",
+            f"this machine's clock is {abs(offset_ms) / 1000:.0f} s {direction} the servers'",
+            "Synchronise it (NTP): servers ignore requests whose timestamp is far off.",
+        )
+
+
+def _why_unusable(seen: Measurement, *, others_work: bool) -> tuple[str, str]:
+    if seen.round_trips_ms:
+        return (
+            f"it answers as s-{seen.answered_as}, so clients drop its replies",
+            "The server has restarted. Wait for the SRV record to expire, or have it corrected.",
+        )
+    if seen.send_error:
+        return (
+            f"can't send there ({seen.send_error})",
+            "Check this machine's routes and firewall, and that it has that IP version.",
+        )
+    if seen.port_closed:
+        return (
+            "the port is closed",
+            "Start the server, or check the SRV record's port and any firewall that rejects UDP.",
+        )
+    if seen.invalid_replies:
+        return (
+            "its replies are not valid for this key",
+            "Check that the SRV record names an r-server, and that nothing rewrites datagrams.",
+        )
+    if others_work:
+        return "no reply", "The key works elsewhere, so check this server and the path to it."
+    return (
+        "no reply",
+        "Servers meet a wrong key with silence. Check that the key is current and meant for these "
+        "servers, that this machine's clock is right, and that UDP gets out and back in.",
+    )
+
+
+def address_of(endpoint: ServerEndpoint) -> str:
+    host, port, *_ = endpoint.address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
