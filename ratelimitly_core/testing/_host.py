@@ -29,6 +29,7 @@ class Host:
         self._network = network
         self._scheduler = network.scheduler
         self._random = random
+        self._lookup_ms = network.servers.cluster.dns_ms
         self._inbox: deque[bytes] = deque()
         # For the drivers that the simulation calls, which never `wait`.
         self._on_readable: Callable[[], object] | None = None

@@ -114,7 +114,7 @@ class ScriptedClient:
                 elif isinstance(event, Complete):
                     self._complete(event)
                 elif isinstance(event, Resolve):
-                    self._later(host._network.servers.cluster.dns_ms, self._look_up)
+                    self._later(host._lookup_ms, self._look_up)
                 elif isinstance(event, ChangePort):
                     engine.port_changed(True, now_ms=now_ms)
             if not engine.has_events:

@@ -1,0 +1,186 @@
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+
+from ratelimitly import (
+    ClientClosed,
+    Denied,
+    Guard,
+    Limit,
+    NoDecision,
+    NoServers,
+    SendFailed,
+    TimedOut,
+    default_request_policy,
+)
+from ratelimitly.testing import SimulatedClient
+from ratelimitly_core.testing import (
+    Cluster,
+    Crash,
+    DnsFailure,
+    Drop,
+    FailSend,
+    Partition,
+    Simulation,
+    Stall,
+    StepLimitExceeded,
+    strategies,
+)
+
+API = Limit("api", "2/second")
+
+
+def test_it_decides_and_keeps_a_ledger():
+    with SimulatedClient() as client:
+        assert [bool(client.check(API)) for _ in range(3)] == [True, True, False]
+        assert client.monotonic() == pytest.approx(0.006)
+        client.sleep(1)
+        assert client.check(API.cost(2))
+    assert client.simulation.charged(API) == [4, 4, 4]
+    assert client.simulation.requests_sent == client.statistics().requests == 4
+
+
+def test_acquire_waits_an_hour_in_virtual_time():
+    hourly = Limit("report", "1/hour")
+    with SimulatedClient() as client:
+        client.acquire(hourly)
+        with pytest.raises(Denied):
+            client.acquire(hourly, timeout=60)
+        assert client.monotonic() == pytest.approx(60, abs=0.01)
+        assert client.acquire(hourly)
+        assert 3600 < client.monotonic() < 4100
+
+
+def test_the_jitter_of_acquire_comes_from_the_seed():
+    def grant_times(seed):
+        with SimulatedClient(Simulation(seed=seed)) as client:
+            for _ in range(8):
+                client.acquire(API)
+        return [charge.at_ms for charge in client.simulation.charges()]
+
+    assert grant_times(1) == grant_times(1) != grant_times(2)
+
+
+def test_admit_reports_virtual_time():
+    database = Guard("database", 50, min_sample_threshold=1)
+    with SimulatedClient() as client:
+        with client.admit(database):
+            client.sleep(0.25)
+        assert client.check(database).guards[0].latency_ms == 250
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "requests_sent"),
+    [(Partition(), TimedOut, 1), (FailSend(), SendFailed, 0), (DnsFailure(), NoServers, 0)],
+)
+def test_an_outage_and_its_end(fault, error, requests_sent, caplog):
+    with SimulatedClient() as client:
+        client.simulation.inject(fault)
+        with pytest.raises(error):
+            client.check(API)
+        assert client.simulation.requests_sent == requests_sent
+        client.simulation.heal()
+        client.sleep(0.1)
+        assert client.check(API)
+    assert "logs: no decision" in str(client.simulation.timeline)
+    assert not caplog.records
+
+
+def test_it_finds_a_restarted_replica():
+    with SimulatedClient(Simulation(Cluster(1))) as client:
+        old_id = client.check(API).server_id
+        client.simulation.inject(Crash(for_ms=1000))
+        client.sleep(2)
+        for _ in range(2):  # the second starts the lookup, and leaves before its answer
+            with suppress(TimedOut):
+                client.check(API.cost(0))
+        assert client.check(API).server_id > old_id
+
+
+def test_policy_and_options_reach_the_engine():
+    simulation = Simulation(Cluster(dns_ms=100), [Drop()])
+    with SimulatedClient(simulation, default_request_policy(100), dns_wait_ms=30) as client:
+        with pytest.raises(NoServers):
+            client.check(API)
+        assert simulation.now_ms == 30
+        client.sleep(0.07)
+        with pytest.raises(TimedOut):
+            client.check(API)
+        assert simulation.now_ms == 400
+
+
+def test_a_stall_holds_calls_and_sleeps_but_loses_no_reply():
+    faults = [Stall(for_ms=100), Stall(after_ms=101, for_ms=399), Stall(after_ms=510, for_ms=90)]
+    with SimulatedClient(Simulation(faults=faults)) as client:
+        assert client.check(API)
+        assert client.simulation.charges()[0].at_ms == 101
+        assert client.monotonic() == 0.5
+        client.sleep(0.02)
+        assert client.monotonic() == 0.6
+
+
+def test_clients_share_a_simulation():
+    simulation = Simulation(faults=[Partition(client=2)], checked=False)
+    first, second, third = (SimulatedClient(simulation) for _ in range(3))
+    with first, second, third:
+        assert first.check(API) and second.check(API) and not first.check(API)
+        with pytest.raises(TimedOut):
+            third.check(API)
+
+
+def test_it_follows_steering_advice():
+    with SimulatedClient() as client:
+        client.simulation.replicas[0].keep_port = False
+        for _ in range(3):
+            assert client.check(API)
+            client.sleep(1.5)
+        assert client.statistics().port_changes == 3
+
+
+def test_a_failure_carries_the_timeline():
+    with pytest.raises(AssertionError) as failure, SimulatedClient() as client:
+        assert client.check(API.cost(3))
+    assert "replica 0  denies #1" in failure.value.__notes__[0]
+    with pytest.raises(ClientClosed):
+        client.check(API)
+
+
+def test_an_endless_retry_loop_hits_the_step_bound():
+    client = SimulatedClient(Simulation(faults=[Drop()], max_steps=200))
+    with pytest.raises(StepLimitExceeded), client:
+        while True:
+            with suppress(NoDecision):
+                client.check(API)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: SimulatedClient("rl-aes1"), "must be a Simulation"),
+        (lambda: SimulatedClient(resolver=list), "resolver comes from the simulation"),
+        (lambda: SimulatedClient().sleep(-1), "seconds must be 0 or more"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@given(strategies.simulations(), strategies.policies(), strategies.requests())
+def test_the_real_driver_keeps_the_rules_and_a_grant_was_charged(simulation, policy, request_):
+    with SimulatedClient(simulation, policy) as client:
+        for _ in range(5):
+            with suppress(NoDecision, Denied), client.admit(*request_):
+                assert any(map(simulation.charges, range(simulation.cluster.replicas)))
+            client.sleep(0.03)
+
+
+def test_it_imports_no_runtime_and_no_hypothesis():
+    program = (
+        "import sys, ratelimitly.testing;"
+        "print({'trio', 'asyncio', 'gevent', 'hypothesis', 'pytest'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
