@@ -1,0 +1,252 @@
+"""Metrics through OpenTelemetry's API. A client that isn't instrumented pays nothing."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from inspect import ismethod
+from time import perf_counter
+from typing import Any
+
+from ratelimitly_core import (
+    RCLIENT_ERR_AUTH,
+    RCLIENT_ERR_CONFIG,
+    RCLIENT_ERR_DNS,
+    RCLIENT_ERR_IO,
+    RCLIENT_ERR_NOMEM,
+    RCLIENT_ERR_TIMEOUT,
+    Complete,
+    HeldBack,
+    Statistics,
+)
+
+from ._extras import needs_extra
+from ._interfaces import AsyncClient, SyncClient
+from ._version import __version__
+
+with needs_extra("metrics", "opentelemetry"):
+    from opentelemetry.metrics import (
+        CallbackOptions,
+        Meter,
+        MeterProvider,
+        Observation,
+        get_meter,
+        get_meter_provider,
+    )
+
+__all__ = ["OpenTelemetryFlowMetrics", "instrument", "uninstrument"]
+
+_Attributes = Mapping[str, str | bool | int | float]
+_Series = frozenset[tuple[str, str | bool | int | float]]
+
+_FAILURES = {
+    RCLIENT_ERR_TIMEOUT: "timed_out",
+    RCLIENT_ERR_DNS: "no_servers",
+    RCLIENT_ERR_IO: "send_failed",
+    RCLIENT_ERR_AUTH: "crypto_failed",
+    RCLIENT_ERR_CONFIG: "closed",
+    RCLIENT_ERR_NOMEM: "shed",
+}
+_OUTCOMES = ("granted", "denied", "held_back", "cancelled", *_FAILURES.values())
+# The SDK's own boundaries suit milliseconds: every decision would be in the first of them.
+_DURATION_BOUNDARIES = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01),
+    *(0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 1, 2.5, 5),
+)
+# A field of `Statistics`: its instrument's name, unit and description.
+_TOTALS = {
+    "replays": ("replays", "{request}", "Requests sent again after a silent round"),
+    "datagrams_sent": ("datagrams.sent", "{datagram}", "Datagrams sent"),
+    "send_failures": ("datagrams.unsent", "{datagram}", "Datagrams that could not be sent"),
+    "datagrams_received": ("datagrams.received", "{datagram}", "Datagrams received"),
+    "dropped": ("datagrams.dropped", "{datagram}", "Datagrams received and ignored, by reason"),
+    "reports_sent": ("reports.sent", "{report}", "Latency reports sent"),
+    "reports_failed": ("reports.failed", "{report}", "Latency reports that could not be sent"),
+    "lookups": ("lookups.started", "{lookup}", "Lookups of the servers"),
+    "lookup_failures": ("lookups.failed", "{lookup}", "Lookups that found no server"),
+}
+_LEVELS = {
+    "in_flight": ("requests.in_flight", "{request}", "Requests that await a reply"),
+    "queued": ("requests.queued", "{request}", "Requests that wait to be sent"),
+    "window": ("window", "{request}", "Requests that may be in flight at once"),
+    "endpoints": ("endpoints", "{endpoint}", "Server addresses known"),
+}
+
+
+def instrument(
+    client: SyncClient | AsyncClient,
+    *,
+    meter_provider: MeterProvider | None = None,
+    attributes: _Attributes | None = None,
+) -> None:
+    """Record `client`'s metrics, with `attributes` on each, from now until `uninstrument`.
+
+    Without `meter_provider` they go to the global one, which may be set later.
+    """
+    if not hasattr(client, "_request"):
+        raise TypeError(
+            f"client must be one of this library's clients, not {type(client).__name__}"
+        )
+    with _lock:
+        if client in _probes:
+            raise ValueError("this client is instrumented already: call uninstrument() first")
+        _probes[client] = _Probe(client, _instruments_of(meter_provider), attributes or {})
+
+
+def uninstrument(client: SyncClient | AsyncClient) -> None:
+    """Stop recording `client`'s metrics. Nothing happens if it isn't instrumented."""
+    with _lock:
+        if probe := _probes.pop(client, None):
+            probe.remove(client)
+
+
+class OpenTelemetryFlowMetrics:
+    """The `FlowMetrics` of a `MetricsEnabledRateLimitingStrategy`, as `ratelimitly.flow.*`."""
+
+    def __init__(
+        self, *, meter_provider: MeterProvider | None = None, attributes: _Attributes | None = None
+    ) -> None:
+        self._meter = get_meter("ratelimitly", __version__, meter_provider)
+        self._attributes = dict(attributes or {})
+        self._made: dict[str, Any] = {}
+
+    def increment(self, name: str) -> None:
+        self._instrument(name, self._meter.create_counter).add(1, self._attributes)
+
+    def set_gauge(self, name: str, value: float) -> None:
+        self._instrument(name, self._meter.create_gauge).set(value, self._attributes)
+
+    def observe(self, name: str, value: float) -> None:
+        self._instrument(name, self._meter.create_histogram).record(value, self._attributes)
+
+    def _instrument(self, name: str, create: Callable[..., object]) -> Any:
+        if name not in self._made:
+            unit = "ms" if name == "request_latency" else ""
+            self._made[name] = create(f"ratelimitly.flow.{name}", unit=unit)
+        return self._made[name]
+
+
+class _Instruments:
+    """One provider's instruments. Its clients share them, as the SDK ignores the callbacks of a
+    second instrument with the same name."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.decisions = meter.create_counter(
+            "ratelimitly.decisions", "{request}", "Requests for a decision, by outcome"
+        )
+        self.duration = meter.create_histogram(
+            "ratelimitly.decision.duration",
+            "s",
+            "The wait for a decision, lookup and queue included",
+            explicit_bucket_boundaries_advisory=_DURATION_BOUNDARIES,
+        )
+        # Kept here, so that a total doesn't fall when one of its clients goes away.
+        self.totals: dict[str, Counter[_Series]] = {field: Counter() for field in _TOTALS}
+        for table, create in (
+            (_TOTALS, meter.create_observable_counter),
+            (_LEVELS, meter.create_observable_up_down_counter),
+        ):
+            for field, (name, unit, description) in table.items():
+                create(f"ratelimitly.{name}", [partial(self._observe, field)], unit, description)
+
+    def _observe(self, field: str, options: CallbackOptions) -> Iterable[Observation]:
+        values = self.totals.get(field, Counter())
+        with _lock:
+            for client, probe in list(_probes.items()):
+                if probe.instruments is self:
+                    statistics = client.statistics()
+                    if field in _TOTALS:
+                        probe.add_to_total(field, statistics)
+                    else:
+                        values[probe.series] += getattr(statistics, field)
+            return [Observation(value, dict(series)) for series, value in values.items()]
+
+
+class _Probe:
+    """Watches one client, which it must not keep alive: a dropped client closes its sockets."""
+
+    def __init__(self, client: Any, instruments: _Instruments, attributes: _Attributes) -> None:
+        self.instruments = instruments
+        self.series = frozenset(attributes.items())
+        self._attributes = {name: {**attributes, "outcome": name} for name in _OUTCOMES}
+        statistics = client.statistics()
+        self._counted = {field: self._read(field, statistics) for field in _TOTALS}
+        self._replaced = vars(client).get("_request")
+        request = client._request
+        self._find_request = weakref.WeakMethod(request) if ismethod(request) else lambda: request
+        client._request = self._async_request if hasattr(client, "__aenter__") else self._request
+
+    def remove(self, client: Any) -> None:
+        statistics = client.statistics()
+        for field in _TOTALS:
+            self.add_to_total(field, statistics)
+        del client._request
+        if self._replaced is not None:
+            client._request = self._replaced
+
+    def add_to_total(self, field: str, statistics: Statistics) -> None:
+        counts = self._read(field, statistics)
+        for series, count in counts.items():
+            growth = count - self._counted[field][series]
+            # A client counts from zero again in a forked process.
+            self.instruments.totals[field][series] += growth if growth >= 0 else count
+        self._counted[field] = counts
+
+    def _read(self, field: str, statistics: Statistics) -> dict[_Series, int]:
+        if field == "dropped":
+            return {self.series | {("reason", why)}: n for why, n in statistics.dropped.items()}
+        return {self.series: getattr(statistics, field)}
+
+    def _request(self, *arguments: object) -> Complete:
+        request: Any = self._find_request()
+        started = perf_counter()
+        try:
+            outcome: Complete = request(*arguments)
+        except BaseException as error:
+            self._record(error, started)
+            raise
+        self._record(outcome, started)
+        return outcome
+
+    async def _async_request(self, *arguments: object) -> Complete:
+        request: Any = self._find_request()
+        started = perf_counter()
+        try:
+            outcome: Complete = await request(*arguments)
+        except BaseException as error:
+            self._record(error, started)
+            raise
+        self._record(outcome, started)
+        return outcome
+
+    def _record(self, outcome: Complete | BaseException, started: float) -> None:
+        seconds = perf_counter() - started
+        if isinstance(outcome, Exception):
+            return  # bad arguments, or a client that wasn't started: nothing was asked
+        if isinstance(outcome, BaseException):
+            name = "cancelled"
+        elif outcome.result is not None:
+            name = "granted" if outcome.result.success else "denied"
+        else:
+            held_back = isinstance(outcome.error(), HeldBack)
+            name = "held_back" if held_back else _FAILURES[outcome.status]
+        self.instruments.decisions.add(1, self._attributes[name])
+        self.instruments.duration.record(seconds, self._attributes[name])
+
+
+_lock = threading.RLock()
+_probes: weakref.WeakKeyDictionary[Any, _Probe] = weakref.WeakKeyDictionary()
+_by_provider: weakref.WeakKeyDictionary[object, _Instruments] = weakref.WeakKeyDictionary()
+
+
+def _instruments_of(provider: MeterProvider | None) -> _Instruments:
+    provider = provider or get_meter_provider()
+    if provider not in _by_provider:
+        # Until the global provider is set it is a proxy, whose instruments then pass to the real
+        # one. So both are filed under one key.
+        key = get_meter_provider if provider is get_meter_provider() else provider
+        if key not in _by_provider:
+            _by_provider[key] = _Instruments(get_meter("ratelimitly", __version__, provider))
+        return _by_provider[key]
+    return _by_provider[provider]
