@@ -6,6 +6,7 @@ from .._version import __version__
 from ._check import check
 from ._common import MainGroup
 from ._doctor import doctor
+from ._flow import flow
 from ._key import key
 from ._serve import serve
 
@@ -23,5 +24,6 @@ def main() -> None:
 
 main.add_command(check)
 main.add_command(doctor)
+main.add_command(flow)
 main.add_command(key)
 main.add_command(serve)

@@ -135,6 +135,19 @@ class Writer(RuleBasedStateMachine):
         self.now_ms = self.machine.deadline_ms + late_ms
         self.pump()
 
+    @rule(seed=st.integers(0, 999))
+    def keep_failing_in_part(self, seed):
+        """Single steps seldom get as far as a batch that mixes fresh records and spent ones."""
+        chance = random.Random(seed)
+        for _ in range(15):
+            self.write(2)
+            if self.open:
+                self.answer(chance.randrange(3), chance.sample(range(4), 2))
+            elif self.asked:
+                self.decide()
+            elif self.machine.deadline_ms is not None:
+                self.tick()
+
     @rule()
     def cancel_and_restore(self):
         self.machine.stop("cancelled", now_ms=self.now_ms)
@@ -173,4 +186,4 @@ class Writer(RuleBasedStateMachine):
 
 
 TestWriter = Writer.TestCase
-TestWriter.settings = settings(stateful_step_count=40)
+TestWriter.settings = settings(stateful_step_count=25)
