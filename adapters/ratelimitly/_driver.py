@@ -114,8 +114,14 @@ class Driver(ABC):
             self.arm(self.armed_ms)
 
     def on_readable(self, sock: socket.socket) -> None:
-        self._read(sock, self.now_ms(), False)
-        self.pump(self.now_ms())
+        now_ms = self.now_ms()
+        try:
+            if self.engine.receive_datagram(sock.recv(_READ_SIZE), now_ms=now_ms):
+                self._read(sock, now_ms, False)
+                now_ms = self.now_ms()
+        except OSError:
+            pass  # nothing there after all, or an ICMP error, which is only loss
+        self.pump(now_ms)
 
     def on_timer(self) -> None:
         self.armed_ms = inf
@@ -131,13 +137,13 @@ class Driver(ABC):
         engine = self.engine
         while engine.has_events:
             for event in engine.events(now_ms=now_ms):
-                if isinstance(event, Complete):
+                if type(event) is Complete:
                     if event.status and event.status != RCLIENT_ERR_CONFIG:
                         self.warn(event.status, f"no decision: {event.error()}")
                     wake = self.waiters.pop(event.handle, None)
                     if wake is not None:
                         wake(event)
-                elif isinstance(event, Send):
+                elif type(event) is Send:
                     self.send(event)
                 elif isinstance(event, Resolve):
                     self.start_lookup()
@@ -145,11 +151,10 @@ class Driver(ABC):
                     engine.port_changed(self._change_port(), now_ms=now_ms)
                 else:
                     self._close_sockets(self._old_sockets)
-        deadline_ms = engine.deadline_ms
         # A timer that is set too early is left alone: it costs less to fire than to move.
-        if deadline_ms is not None and deadline_ms < self.armed_ms:
-            self.armed_ms = deadline_ms
-            self.arm(deadline_ms)
+        if engine.tick_by_ms < self.armed_ms:
+            self.armed_ms = engine.tick_by_ms
+            self.arm(self.armed_ms)
 
     def warn(self, topic: object, message: str) -> None:
         if line := self._throttle.admit(topic, message, self.now_ms()):

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from math import inf
+from time import monotonic
+from types import MethodType
 
 from ratelimitly_core import RCLIENT_ERR_TIMEOUT, Complete
 
@@ -15,21 +17,12 @@ from ._interrupts import InterruptSafeLock
 from ._polling import Poller
 from ._session import Session
 
-_LONGEST_POLL_MS = 60_000
+_LONGEST_POLL_MS = 60_000.0
 _REENTRY_SECONDS = 0.1
 
 
-class _Caller:
-    """A thread in `call`. It is either the reader or a follower, asleep at its gate."""
-
-    handle = 0
-    outcome: Complete | None = None
-    followers: "dict[_Caller, threading.Lock] | None" = None
-
-    def finish(self, outcome: Complete) -> None:
-        self.outcome = outcome
-        if self.followers and (gate := self.followers.pop(self, None)):
-            gate.release()
+# A thread in `call`, which is either the reader or a follower. The list gets its outcome.
+_Caller = list[Complete]
 
 
 class ThreadDriver(SyncDriver):
@@ -40,8 +33,10 @@ class ThreadDriver(SyncDriver):
         self._lock = threading.Lock()
         self._exclusive: AbstractContextManager[object] = self._lock
         self._poller = Poller()
+        self._poll = self._poller.poll
+        self._watched = self._poller.sockets
         self._reader: _Caller | None = None
-        self._followers: dict[_Caller, threading.Lock] = {}
+        self._followers: dict[int, tuple[_Caller, threading.Lock]] = {}
         self._poll_is_stale = False
         self._caretaker_running = False
 
@@ -51,11 +46,11 @@ class ThreadDriver(SyncDriver):
         )
 
     def call(self, start: Start) -> Complete:
-        caller = _Caller()
+        caller: _Caller = []
         try:
             with self._exclusive:
                 try:
-                    caller.handle = self.begin(start, caller.finish)
+                    handle = self.begin(start, caller.append)
                 except (TypeError, ValueError):
                     raise  # bad arguments, which leave the engine as it was
                 except BaseException:
@@ -64,64 +59,65 @@ class ThreadDriver(SyncDriver):
                 gate = None
                 if self._reader is None:
                     self._reader = caller
-                    self._poll_is_stale = False
-                    if caller.outcome is not None:
-                        self._hand_over()
+                    self.armed_ms = self.engine.tick_by_ms
                 else:
-                    gate = self._follow(caller)
+                    gate = self._follow(caller, handle)
             if gate is not None:
                 gate.acquire()
-            while caller.outcome is None:
-                timeout_ms = self.armed_ms - time.monotonic() * 1000
-                if not 0 <= timeout_ms <= _LONGEST_POLL_MS:
-                    timeout_ms = 0 if timeout_ms < 0 else _LONGEST_POLL_MS
-                ready = self._poller.poll(timeout_ms)
+            while not caller:
+                timeout_ms = self.armed_ms - monotonic() * 1000
+                if timeout_ms < 0.0:
+                    timeout_ms = 0.0
+                elif timeout_ms > _LONGEST_POLL_MS:
+                    timeout_ms = _LONGEST_POLL_MS
+                ready = self._poll(timeout_ms)
                 with self._exclusive:
                     try:
-                        self._serve(ready, not ready or not timeout_ms)
+                        for descriptor, _ in ready:
+                            if sock := self._watched.get(descriptor):
+                                self.on_readable(sock)
+                            else:
+                                self._poller.clear_nudges()
+                        if not (ready and timeout_ms):
+                            self.on_timer()
                     except BaseException:
                         self._start_afresh()
                         raise
-                    self._poll_is_stale = False
-                    if caller.outcome is not None:
+                    if caller:
                         self._hand_over()
             if self._reader is caller:  # its call ended before it ever polled
                 self._leave(caller)
         except BaseException:
             self._leave(caller)
             raise
-        return caller.outcome
+        return caller[0]
 
-    def _serve(self, ready: list[tuple[int, int]], timer_is_due: bool) -> None:
-        for descriptor, _ in ready:
-            sock = self._poller.sockets.get(descriptor)
-            if sock is None:
-                self._poller.clear_nudges()
-            else:
-                self.on_readable(sock)
-        if timer_is_due:
-            self.on_timer()
-
-    def _follow(self, caller: _Caller) -> "threading.Lock | None":
+    def _follow(self, caller: _Caller, handle: int) -> "threading.Lock | None":
         if self._exclusive is self._lock:
             # From now on there are other callers for a KeyboardInterrupt to disturb.
             self._exclusive = InterruptSafeLock(self._lock)
         self._nudge_reader()
-        if caller.outcome is not None:
+        if caller:
             return None
-        gate = self._followers[caller] = threading.Lock()
+
+        def wake(caller: _Caller, outcome: Complete) -> None:
+            caller.append(outcome)
+            if self._followers.pop(handle, None):
+                gate.release()
+
+        gate = threading.Lock()
         gate.acquire()
-        caller.followers = self._followers
+        self.waiters[handle] = MethodType(wake, caller)  # bound, like `append`, for `_leave`
+        self._followers[handle] = caller, gate
         return gate
 
     def _hand_over(self) -> None:
         if self._followers:
             # The newest follower will wait longest, so there are fewest hand-overs.
-            self._reader, gate = self._followers.popitem()
+            _, (self._reader, gate) = self._followers.popitem()
             gate.release()
             return
         self._reader = None
-        self.armed_ms = inf
         if self.released:
             self._poller.close()
         elif self.session.report_delay_ms:
@@ -129,11 +125,11 @@ class ThreadDriver(SyncDriver):
 
     def _leave(self, caller: _Caller) -> None:
         with self._exclusive:
-            self._followers.pop(caller, None)
-            if not caller.handle:  # interrupted before the handle was stored
-                mine = [handle for handle, wake in self.waiters.items() if wake == caller.finish]
-                caller.handle = mine[0] if mine else 0
-            self.cancel(caller.handle)
+            # Found by search, since an interrupt can come before the caller has seen its handle.
+            for handle, wake in list(self.waiters.items()):
+                if getattr(wake, "__self__", None) is caller:
+                    self._followers.pop(handle, None)
+                    self.cancel(handle)
             if self._reader is caller:
                 self._hand_over()
             else:
@@ -143,7 +139,7 @@ class ThreadDriver(SyncDriver):
         """After work by another thread: wake the reader if that has changed what it waits for."""
         if self._reader is None:
             self._hand_over()
-        elif self._poll_is_stale or self._reader.outcome is not None:
+        elif self._poll_is_stale or self._reader:
             self._poll_is_stale = False
             self._poller.nudge()
 
@@ -152,6 +148,7 @@ class ThreadDriver(SyncDriver):
         self.session.replace_engine()
         self.engine = self.session.engine
         self.lookup_running = False
+        self.armed_ms = inf
         self.fail_waiters(RCLIENT_ERR_TIMEOUT)
         self.close_all_sockets()
 

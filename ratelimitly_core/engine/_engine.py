@@ -41,6 +41,10 @@ from ._steering import Steering
 from ._window import IDLE_RESTART_MS, LARGE_REPLY_COST, SMALL_REPLY_COST, SMALL_REPLY_SIZE, Window
 
 _LATE = DropReason.LATE.value
+_ID_SIZE = 16
+_UUID_KEPT_BITS = ~(0xF0 << 8 * 6 | 0xC0 << 8 * 8)
+_UUID_4_BITS = 0x40 << 8 * 6 | 0x80 << 8 * 8
+_int_from_bytes = int.from_bytes
 _LOCAL_GRANT = RateLimitResult(True, 0, False, (), ())
 
 
@@ -59,6 +63,51 @@ class Engine:
 
     has_events: bool
     """Whether `events` may have something to return."""
+
+    tick_by_ms: float
+    """A cheaper `deadline_ms` for when `has_events` is false: never later, but perhaps earlier."""
+
+    # Python 3.11 reads attributes more slowly once an ordinary instance has over 30.
+    __slots__ = (
+        "_auth_info",
+        "_close_handles",
+        "_closed",
+        "_counters",
+        "_dns_srv",
+        "_dns_wait_ms",
+        "_draw_size",
+        "_envelope",
+        "_errands",
+        "_has_chores",
+        "_key_id",
+        "_last_answer_ms",
+        "_last_handle",
+        "_last_scheduled_handle",
+        "_last_sent_handle",
+        "_max_queue_ms",
+        "_max_queued",
+        "_membership",
+        "_now_ms",
+        "_on_wire",
+        "_outbox",
+        "_pacer",
+        "_plan",
+        "_policy",
+        "_queue",
+        "_random_bytes",
+        "_requests",
+        "_resends",
+        "_room",
+        "_servers_known_ms",
+        "_small_pdu_size",
+        "_steering",
+        "_unix_ms",
+        "_wakes",
+        "_window",
+        "_window_size_ms_max",
+        "has_events",
+        "tick_by_ms",
+    )
 
     def __init__(
         self,
@@ -79,6 +128,10 @@ class Engine:
     ) -> None:
         self._envelope = envelope_for(auth_info)
         self._auth_info = auth_info
+        self._key_id = auth_info.key_id
+        self._window_size_ms_max = auth_info.rate_window_size_ms_max
+        self._small_pdu_size = SMALL_REPLY_SIZE - self._envelope.overhead
+        self._draw_size = _ID_SIZE + self._envelope.nonce_size
         self._room = MAX_DATAGRAM_SIZE - self._envelope.overhead
         self._policy = default_request_policy() if policy is None else policy
         self._plan: Plan | None = Plan(self._policy, auth_info.dedup_ttl_ms_max)
@@ -112,6 +165,8 @@ class Engine:
         self._counters = Counters()
 
         self._last_handle = 0
+        self._last_sent_handle = 0
+        self._last_scheduled_handle = 0
         self._requests: dict[int, Request] = {}
         self._queue: OrderedDict[int, Request] = OrderedDict()
         self._on_wire: dict[bytes, Request] = {}
@@ -121,7 +176,9 @@ class Engine:
         self._outbox: list[Event] = []
         self._closed = False
         self._close_handles: list[int] = []
+        self._has_chores = False
         self._now_ms = 0.0
+        self.tick_by_ms = inf
         self.has_events = False
 
     # Properties
@@ -141,21 +198,8 @@ class Engine:
         """The one time at which to `tick` and take `events`, or `None` when idle."""
         if self.has_events:
             return self._now_ms
-        deadline_ms = self._errands.batch_due_ms
-        wakes = self._wakes
-        while wakes:
-            wake_ms, handle = wakes[0]
-            request = self._requests.get(handle)
-            if request is not None and request.wake_ms == wake_ms:
-                if wake_ms < deadline_ms:
-                    deadline_ms = wake_ms
-                break
-            heappop(wakes)
-        if self._queue:
-            deadline_ms = min(deadline_ms, self._queue_expiry_ms())
-        if self._errands.waiting:
-            deadline_ms = min(deadline_ms, self._errands.first_expiry_ms())
-        return None if deadline_ms == inf else deadline_ms
+        self._update_tick_by()
+        return None if self.tick_by_ms == inf else self.tick_by_ms
 
     def statistics(self) -> Statistics:
         """An immutable snapshot of the counters."""
@@ -163,7 +207,7 @@ class Engine:
             **{**vars(self._counters), "dropped": FrozenCounts(self._counters.dropped)},
             in_flight=self._window.in_flight,
             queued=len(self._queue),
-            window=int(self._window.size),
+            window=self._window.size,
             endpoints=len(self._membership.endpoints) if self._membership else 0,
         )
 
@@ -185,42 +229,31 @@ class Engine:
         plan = self._plan
         if plan is None:
             plan = self._plan = Plan(self._policy, self._auth_info.dedup_ttl_ms_max)
-        pdu, ids, guard_count = encode_request(
-            resources or (),
-            guards or (),
-            label,
-            plan.horizon_ms,
-            self._auth_info.rate_window_size_ms_max,
-            self._room,
+        request = Request()
+        request.plan = plan
+        request.pdu = pdu = encode_request(
+            resources, guards, label, plan.horizon_ms, self._window_size_ms_max, self._room
         )
-        give_up_ms = inf if timeout_ms is None else now_ms + require_number("timeout", timeout_ms)
-        self._last_handle = handle = self._last_handle + 1
-        self._now_ms = now_ms
+        if timeout_ms is not None:
+            request.give_up_ms = now_ms + require_number("timeout", timeout_ms)
+        request.handle = self._last_handle = handle = self._last_handle + 1
+        request.submitted_ms = self._now_ms = now_ms
+        request.state = QUEUED
         self.has_events = True
         self._counters.requests += 1
         if self._closed:
             self._emit_no_decision(handle, RCLIENT_ERR_CONFIG, False)
-            return handle
-        if not ids:
+        elif pdu:
+            self._requests[handle] = self._queue[handle] = request
+            if now_ms >= self._pacer.due_ms:
+                self._start_lookup(now_ms)
+            if timeout_ms is not None and (
+                timeout_ms < self._dns_wait_ms + self._max_queue_ms + plan.horizon_ms
+            ):
+                self._wake_at(request, request.give_up_ms)
+        else:
             self._counters.granted += 1
             self._outbox.append(Complete(handle, RCLIENT_OK, _LOCAL_GRANT))
-            return handle
-        if now_ms >= self._pacer.due_ms:
-            self._start_lookup(now_ms)
-
-        request = self._requests[handle] = self._queue[handle] = Request()
-        request.handle = handle
-        request.state = QUEUED
-        request.pdu = pdu
-        request.ids = ids
-        request.guard_count = guard_count
-        request.plan = plan
-        small = len(pdu) + self._envelope.overhead <= SMALL_REPLY_SIZE
-        request.reply_cost = SMALL_REPLY_COST if small else LARGE_REPLY_COST
-        request.submitted_ms = now_ms
-        request.wake_ms = request.give_up_ms = give_up_ms
-        if timeout_ms is not None and timeout_ms < self._dns_wait_ms + self._max_queue_ms:
-            heappush(self._wakes, (give_up_ms, handle))
         return handle
 
     def report(self, reports: Iterable[ServiceLatencyReport] | None, *, now_ms: float) -> int:
@@ -294,54 +327,45 @@ class Engine:
         try:
             _, header_size, server_id, request_id, _, keep_port = read_header(data)
             request = self._on_wire.get(request_id)
-            membership = self._membership if request is None else request.membership
-            server = membership and membership.servers.get(server_id, membership.unnamed)
-            if membership and server:
-                server.heard_ms = now_ms
-                if server.silent:
-                    membership.set_silent(server, False)
-            if request is None:
-                raise BadDatagram(DropReason.UNKNOWN_REQUEST)
-            if not server:
+            if request is None or request.state == ENDED or server_id in request.replied:
+                self._ignore(request, server_id, now_ms)
+                return self._window.reserved_bytes > 0
+            membership = request.membership
+            server = membership.servers.get(server_id, membership.unnamed)
+            if server is None:
                 raise BadDatagram(DropReason.UNKNOWN_SERVER)
-
-            state = request.state
-            if state == ENDED:
-                self._counters.dropped[_LATE] += 1
-                self._expect_one_reply_less(request)
-            elif server_id in request.replied:
-                self._expect_one_reply_less(request)
-                raise BadDatagram(DropReason.DUPLICATE)
-            else:
-                pdu = self._envelope.open(data, header_size)
-                result = decode_reply(pdu, server_id, keep_port, request.ids, request.guard_count)
-                request.replied += (server_id,)
-                self._last_answer_ms = now_ms
-                if request.replies_due:
-                    request.replies_due -= 1
-                    self._window.reserved_bytes -= request.reply_cost
-                    if self._queue:
-                        self.has_events = True
-                if not keep_port and now_ms >= self._steering.heed_advice_at_ms:
-                    self._steering.begin()
-                    self._outbox.append(ChangePort())
-                    self.has_events = True
-                if state == IN_FLIGHT:
-                    rtt_ms = now_ms - request.started_ms
-                    if rtt_ms < server.lowest_rtt_ms:
-                        server.lowest_rtt_ms = rtt_ms
-                    asked = request.membership
-                    if server_id == asked.oldest_id or request.round or asked.unnamed:
-                        self._decide(request, result, server, rtt_ms)
-                    elif request.held is None or server_id < request.held[0].server_id:
-                        request.held = result, server, rtt_ms
+            pdu = self._envelope.open(data, header_size)
+            result = decode_reply(pdu, request.pdu, server_id, keep_port)
         except BadDatagram as bad:
             self._counters.dropped[bad.reason] += 1
-        return self._window.reserved_bytes > 0
+            return self._window.reserved_bytes > 0
+
+        window = self._window
+        server.heard_ms = self._last_answer_ms = now_ms
+        request.replied += (server_id,)
+        if server.silent:
+            membership.set_silent(server, False)
+        elif request.replies_due:
+            request.replies_due -= 1
+            window.reserved_bytes -= request.reply_cost
+        if not keep_port and now_ms >= self._steering.heed_advice_at_ms:
+            self._steering.begin()
+            self._outbox.append(ChangePort())
+        self.has_events = True
+        if request.state == IN_FLIGHT:
+            rtt_ms = now_ms - request.started_ms
+            if rtt_ms < server.lowest_rtt_ms:
+                server.lowest_rtt_ms = rtt_ms
+            if server_id == membership.oldest_id or request.round or membership.unnamed:
+                self._decide(request, result, server, rtt_ms)
+            elif request.held is None or server_id < request.held[0].server_id:
+                request.held = result, server, rtt_ms
+        return window.reserved_bytes > 0
 
     def tick(self, *, now_ms: float) -> None:
         """End the rounds and waits that are over. Early or repeated ticks do nothing."""
         self._now_ms = now_ms
+        self._schedule_new_requests()
         wakes = self._wakes
         while wakes and wakes[0][0] <= now_ms:
             wake_ms, handle = heappop(wakes)
@@ -354,9 +378,10 @@ class Engine:
             self._fail(next(iter(self._queue.values())), status)
         if self._errands.batch_due_ms <= now_ms:
             self._errands.flush_batch(now_ms)
-            self.has_events = True
+            self.has_events = self._has_chores = True
         if self._membership is None:
             self._fail_errands(self._errands.take_expired(now_ms), RCLIENT_ERR_DNS)
+        self._update_tick_by()
 
     def set_endpoints(self, endpoints: Iterable[ServerEndpoint], *, now_ms: float) -> None:
         """Answer a `Resolve`. Endpoints given before any `Resolve` are static: none follows.
@@ -428,13 +453,10 @@ class Engine:
             self._resend(now_ms)
         if self._queue:
             self._admit(now_ms)
-        errands = self._errands
-        if errands.waiting or errands.sent:
-            self._run_errands()
-        if self._closed:
-            self._finish_closing()
-        # A report completes in the next batch, after the driver has told of failed sends.
-        self.has_events = bool(errands.sent)
+        if self._has_chores:
+            self._do_chores()
+        else:
+            self.has_events = False
         events = self._outbox
         self._outbox = []
         return events
@@ -448,65 +470,69 @@ class Engine:
         if membership is None:
             if not self._pacer.running:
                 self._fail_queue(RCLIENT_ERR_DNS)
-            self._shed_beyond(self._max_queued + window.initial_size)
+            self._keep_waiting(self._max_queued + window.initial_size)
             return
-        if window.samples:
-            window.adjust(membership)
-        elif not window.in_flight and now_ms - self._last_answer_ms > IDLE_RESTART_MS:
-            window.size = window.initial_size
+        if window.steered:
+            if window.samples:
+                window.adjust(membership)
+            elif not window.in_flight and now_ms - self._last_answer_ms > IDLE_RESTART_MS:
+                window.restart()
 
-        while queue and window.in_flight + 1 <= window.size:
+        while window.in_flight < window.size:
             handle, request = queue.popitem(False)
-            reserved_bytes = (
-                window.reserved_bytes + membership.replies_per_send * request.reply_cost
-            )
+            pdu = request.pdu
+            cost = SMALL_REPLY_COST if len(pdu) <= self._small_pdu_size else LARGE_REPLY_COST
+            reserved_bytes = window.reserved_bytes + membership.replies_per_send * cost
             if reserved_bytes > window.budget_bytes and window.reserved_bytes:
                 queue[handle] = request
                 queue.move_to_end(handle, last=False)
                 break
-            if now_ms > request.submitted_ms and self._waited_too_long(request, now_ms):
-                continue
-            try:
-                request_id, data = self._seal_new(request.pdu)
-            except Exception:
-                self._fail(request, RCLIENT_ERR_AUTH)
-                continue
+            if now_ms == request.submitted_ms or not self._waited_too_long(request, now_ms):
+                try:
+                    request_id, data = self._seal_new(pdu)
+                except Exception:
+                    self._fail(request, RCLIENT_ERR_AUTH)
+                else:
+                    request.state = IN_FLIGHT
+                    request.request_id = request_id
+                    request.membership = membership
+                    request.started_ms = now_ms
+                    request.replied = ()
+                    request.replies_due = membership.replies_per_send
+                    request.reply_cost = cost
+                    self._on_wire[request_id] = request
+                    self._last_sent_handle = handle
+                    window.in_flight += 1
+                    window.reserved_bytes = reserved_bytes
+                    plan = request.plan
+                    if not now_ms < self.tick_by_ms <= now_ms + plan.first_round_ms:
+                        self._update_tick_by()
+                    endpoints = membership.endpoints
+                    self._counters.datagrams_sent += len(endpoints)
+                    self._outbox.append(
+                        Send(data, endpoints, now_ms + plan.horizon_ms, handle, "request")
+                    )
+            if not queue:
+                return
+        self._keep_waiting(self._max_queued)
 
-            plan = request.plan
-            request.state = IN_FLIGHT
-            request.request_id = request_id
-            request.membership = membership
-            request.started_ms = now_ms
-            request.horizon_at_ms = horizon_at_ms = now_ms + plan.horizon_ms
-            request.round = request.unreachable = 0
-            request.replied = ()
-            request.held = None
-            request.replies_due = membership.replies_per_send
-            wake_ms = now_ms + plan.ends_ms[0]
-            if wake_ms < request.give_up_ms:
-                request.wake_ms = wake_ms
-            heappush(self._wakes, (request.wake_ms, handle))
-            self._on_wire[request_id] = request
-            window.in_flight += 1
-            window.reserved_bytes = reserved_bytes
-            self._counters.datagrams_sent += len(membership.endpoints)
-            self._outbox.append(Send(data, membership.endpoints, horizon_at_ms, handle, "request"))
-        if queue:
-            self._shed_beyond(self._max_queued)
+    def _keep_waiting(self, max_length: int) -> None:
+        while len(self._queue) > max_length:
+            self._fail(self._queue.popitem()[1], RCLIENT_ERR_NOMEM)
+        if self._queue:
+            self.tick_by_ms = min(self.tick_by_ms, self._queue_expiry_ms())
 
     def _seal_new(self, pdu: bytes) -> tuple[bytes, bytes]:
         """Draw a request id and return it with the first datagram. Raises if a source fails."""
-        envelope = self._envelope
-        size = 16 + envelope.nonce_size
-        drawn = bytearray(self._random_bytes(size))
-        drawn[6] = drawn[6] & 0x0F | 0x40  # UUID version 4
-        drawn[8] = drawn[8] & 0x3F | 0x80  # and its variant
-        random = bytes(drawn)
-        request_id = random[:16]
-        if len(random) != size or request_id in self._on_wire:
+        random = self._random_bytes(self._draw_size)
+        id_bits = _int_from_bytes(random[:_ID_SIZE], "little") & _UUID_KEPT_BITS | _UUID_4_BITS
+        request_id = id_bits.to_bytes(_ID_SIZE, "little")
+        if len(random) != self._draw_size or request_id in self._on_wire:
             raise ValueError("random_bytes is broken")
-        key_id = self._auth_info.key_id
-        return request_id, envelope.seal(key_id, request_id, self._unix_ms(), random[16:], pdu)
+        nonce = random[_ID_SIZE:]
+        return request_id, self._envelope.seal(
+            self._key_id, request_id, self._unix_ms(), nonce, pdu
+        )
 
     def _resend(self, now_ms: float) -> None:
         """Emit the replays and completion deliveries that are still called for."""
@@ -527,13 +553,18 @@ class Engine:
     def _send_again(self, request: Request, kind: SendKind, now_ms: float) -> bool:
         membership = request.membership
         endpoints = membership.missing(request.replied)
-        if not endpoints or now_ms >= request.horizon_at_ms:
+        if not endpoints:
+            return False
+        horizon_at_ms = request.horizon_at_ms
+        if now_ms >= horizon_at_ms:
             return False
         envelope = self._envelope
         try:
             nonce = self._random_bytes(envelope.nonce_size) if envelope.nonce_size else b""
+            if len(nonce) != envelope.nonce_size:
+                raise ValueError("random_bytes is broken")
             data = envelope.seal(
-                self._auth_info.key_id, request.request_id, self._unix_ms(), nonce, request.pdu
+                self._key_id, request.request_id, self._unix_ms(), nonce, request.pdu
             )
         except Exception:
             self._counters.send_failures += 1
@@ -544,8 +575,18 @@ class Engine:
         request.replies_due += replies
         self._window.reserved_bytes += replies * request.reply_cost
         self._counters.datagrams_sent += len(endpoints)
-        self._outbox.append(Send(data, endpoints, request.horizon_at_ms, request.handle, kind))
+        self._outbox.append(Send(data, endpoints, horizon_at_ms, request.handle, kind))
         return True
+
+    def _do_chores(self) -> None:
+        errands = self._errands
+        self._run_errands()
+        if self._closed:
+            self._finish_closing()
+        self._has_chores = self._closed or bool(errands.waiting or errands.sent)
+        # A report completes in the next batch, after the driver has told of failed sends.
+        self.has_events = bool(errands.sent)
+        self._update_tick_by()
 
     def _run_errands(self) -> None:
         errands = self._errands
@@ -579,6 +620,38 @@ class Engine:
 
     # Time
 
+    def _wake_at(self, request: Request, wake_ms: float) -> None:
+        request.wake_ms = wake_ms
+        heappush(self._wakes, (wake_ms, request.handle))
+        if wake_ms < self.tick_by_ms:
+            self.tick_by_ms = wake_ms
+
+    def _schedule_new_requests(self) -> None:
+        """Put off until a time is needed: by then most requests have been decided and are gone."""
+        new_handles = range(self._last_scheduled_handle + 1, self._last_sent_handle + 1)
+        self._last_scheduled_handle = self._last_sent_handle
+        for request in filter(None, map(self._requests.get, new_handles)):
+            round_end_ms = request.started_ms + request.plan.first_round_ms
+            if round_end_ms < request.wake_ms:
+                self._wake_at(request, round_end_ms)
+
+    def _update_tick_by(self) -> None:
+        self._schedule_new_requests()
+        tick_by_ms = self._errands.batch_due_ms
+        wakes = self._wakes
+        while wakes:
+            wake_ms, handle = wakes[0]
+            request = self._requests.get(handle)
+            if request is not None and request.wake_ms == wake_ms:
+                tick_by_ms = min(tick_by_ms, wake_ms)
+                break
+            heappop(wakes)
+        if self._queue:
+            tick_by_ms = min(tick_by_ms, self._queue_expiry_ms())
+        if self._errands.waiting:
+            tick_by_ms = min(tick_by_ms, self._errands.first_expiry_ms())
+        self.tick_by_ms = tick_by_ms
+
     def _wake(self, request: Request, now_ms: float) -> None:
         if request.state == QUEUED:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
@@ -589,13 +662,11 @@ class Engine:
             return
         if request.state == IN_FLIGHT:
             round_end_ms = request.started_ms + request.plan.ends_ms[request.round]
-            request.wake_ms = min(round_end_ms, request.give_up_ms)
+            self._wake_at(request, min(round_end_ms, request.give_up_ms))
         elif now_ms < request.horizon_at_ms:
-            request.wake_ms = request.horizon_at_ms
+            self._wake_at(request, request.horizon_at_ms)
         else:
             self._stop_expecting(request)
-            return
-        heappush(self._wakes, (request.wake_ms, request.handle))
 
     def _end_round(self, request: Request, now_ms: float) -> None:
         if request.held is not None:
@@ -639,19 +710,18 @@ class Engine:
         else:
             self._counters.denied += 1
         self._outbox.append(Complete(request.handle, RCLIENT_OK, result, True))
-        self.has_events = True
         self._window.in_flight -= 1
         if self._queue:
-            self._window.sample(server, rtt_ms, request.plan.ends_ms[0])
+            self._window.sample(server, rtt_ms, request.plan.first_round_ms)
         if len(request.replied) < request.membership.server_count and (
             request.plan.completion_delivery
         ):
             request.state = DELIVERING
             self._resends[request.handle] = request
-        else:
+        elif request.replies_due:
             request.state = ENDED
-            if not request.replies_due:
-                self._forget(request)
+        else:
+            self._forget(request)
 
     def _fail(self, request: Request, status: int) -> None:
         self._emit_no_decision(request.handle, status, request.state == IN_FLIGHT)
@@ -660,10 +730,6 @@ class Engine:
     def _fail_queue(self, status: int) -> None:
         for request in list(self._queue.values()):
             self._fail(request, status)
-
-    def _shed_beyond(self, length: int) -> None:
-        while len(self._queue) > length:
-            self._fail(self._queue.popitem()[1], RCLIENT_ERR_NOMEM)
 
     def _emit_no_decision(self, handle: int, status: int, may_have_charged: bool) -> None:
         if status == RCLIENT_ERR_TIMEOUT:
@@ -687,6 +753,22 @@ class Engine:
             if not request.replies_due:
                 self._forget(request)
 
+    def _ignore(self, request: Request | None, server_id: int, now_ms: float) -> None:
+        """Drop, undecrypted, a reply that nobody needs. It still shows that its server lives."""
+        membership = self._membership if request is None else request.membership
+        server = membership.servers.get(server_id, membership.unnamed) if membership else None
+        if membership and server:
+            server.heard_ms = now_ms
+            if server.silent:
+                membership.set_silent(server, False)
+        if request is None:
+            self._counters.dropped[DropReason.UNKNOWN_REQUEST] += 1
+        elif server is None:
+            self._counters.dropped[DropReason.UNKNOWN_SERVER] += 1
+        else:
+            self._counters.dropped[_LATE if request.state == ENDED else DropReason.DUPLICATE] += 1
+            self._expect_one_reply_less(request)
+
     def _expect_one_reply_less(self, request: Request) -> None:
         if request.replies_due:
             request.replies_due -= 1
@@ -705,7 +787,8 @@ class Engine:
     def _forget(self, request: Request) -> None:
         request.state = ENDED
         del self._requests[request.handle], self._on_wire[request.request_id]
-        self._window.reserved_bytes -= request.replies_due * request.reply_cost
+        if request.replies_due:
+            self._window.reserved_bytes -= request.replies_due * request.reply_cost
         if self._steering.draining and self._steering.request_ended(request.handle):
             self._outbox.append(CloseOldPort())
             self.has_events = True
@@ -736,6 +819,6 @@ class Engine:
 
     def _new_handle(self, now_ms: float) -> int:
         self._now_ms = now_ms
-        self.has_events = True
+        self.has_events = self._has_chores = True
         self._last_handle += 1
         return self._last_handle

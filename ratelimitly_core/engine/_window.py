@@ -28,7 +28,9 @@ class Window:
 
     def __init__(self, initial_size: int, max_size: int) -> None:
         self.initial_size = min(initial_size, max_size)
-        self.size: float = self.initial_size
+        self.size = self.initial_size
+        self.steered = False
+        self._exact_size: float = self.size
         self.in_flight = 0
         self.reserved_bytes = 0
         self.set_receive_buffer(DEFAULT_RECEIVE_BUFFER)
@@ -39,11 +41,12 @@ class Window:
         self._max_size = max_size
 
     def set_receive_buffer(self, size_bytes: int) -> None:
-        self.budget_bytes = size_bytes * _BUFFER_SHARE
+        self.budget_bytes = int(size_bytes * _BUFFER_SHARE)
 
     def sample(self, server: Server, rtt_ms: float, first_round_ms: int) -> None:
         delay_ms = rtt_ms - server.lowest_rtt_ms
         self.samples += 1
+        self.steered = True
         if delay_ms > first_round_ms * _TARGET_DELAY:
             self._delayed += 1
             if delay_ms > first_round_ms * _TOLERATED_DELAY:
@@ -57,7 +60,7 @@ class Window:
             # Most requests have been answered, so the replies waited here and not at the server.
             change = self.samples - self._overdue
         self.samples = self._delayed = self._overdue = 0
-        if self.size + change < self._min_size:
+        if self._exact_size + change < self._min_size:
             # Even the smallest window is delayed: the path itself has become slower.
             for server in membership.servers.values():
                 server.lowest_rtt_ms = inf
@@ -68,5 +71,12 @@ class Window:
         if any(2 * each.lowest_rtt_ms < first_round_ms for each in membership.servers.values()):
             self._resize(-0.5)
 
+    def restart(self) -> None:
+        """What was learnt before a quiet spell may no longer hold."""
+        self._exact_size = self.size = self.initial_size
+        self.steered = False
+
     def _resize(self, change: float) -> None:
-        self.size = max(self._min_size, min(self.size + change, self._max_size))
+        self._exact_size = max(self._min_size, min(self._exact_size + change, self._max_size))
+        self.size = int(self._exact_size)
+        self.steered = True

@@ -1,10 +1,11 @@
 """The client's side: writing requests and reports, and reading replies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from struct import Struct
 from struct import error as StructError
 from typing import Any
 
-from .._checks import U16_MAX, U32_MAX, require_bytes, require_int, text_or_bytes
+from .._checks import U16_MAX, require_bytes, require_int, text_or_bytes
 from .._values import (
     GuardResult,
     LatencyGuard,
@@ -18,6 +19,7 @@ from ._layout import (
     GUARD,
     LABEL_START,
     LABEL_TYPE,
+    MAX_DATAGRAM_SIZE,
     PDU_START,
     REPLY_TYPE,
     REPORT,
@@ -36,59 +38,65 @@ _START_SIZE = PDU_START.size
 _GUARD_SIZE = GUARD.size
 _RESOURCE_SIZE = RESOURCE.size
 _TRACKER_FIELDS = ("ttl_ms", "max_samples", "min_sample_threshold")
+_MAX_ENTRIES = MAX_DATAGRAM_SIZE // _RESOURCE_SIZE  # stops an endless iterable
+_ONE_RESOURCE_COUNTS = PDU_START.pack(0, 0, 0, 0, 1)[8:]
+_ONE_RESOURCE_REPLY = PDU_START.pack(REPLY_TYPE, _START_SIZE + _RESOURCE_SIZE, 0, 0, 1)
+_pack_start = PDU_START.pack
+_pack_resource = RESOURCE.pack
+# Up to the first id of a request without guards; and, of a reply, its first deficit as well.
+_unpack_one_request = Struct("<8x4s16s").unpack_from
+_unpack_one_reply = Struct("<12s16s8xH2x").unpack_from
 _new = object.__new__
 
 
 def encode_request(
-    resources: Resources,
-    guards: Guards,
+    resources: Resources | None,
+    guards: Guards | None,
     label: Label,
     dedup_ttl_ms: int,
     window_size_ms_max: int,
     room: int,
-) -> tuple[bytes, list[bytes], int]:
-    """Return the PDU, the ids that a grant must name (trackers first), and the guard count."""
-    ids = []
+) -> bytes:
+    """Return the PDU, or nothing when there is nothing to ask."""
     body = b""
-    for guard in guards:
-        block = _encode_tracker(guard, "guards", "threshold_ms")
-        ids.append(block[:16])
-        body += block + b"\0\0\0\0"
-        if len(body) > room:
-            raise _too_large("request", room)
-    guard_count = len(ids)
-    for resource in resources:
+    guard_count = resource_count = 0
+    if guards:
+        for guard in guards:
+            body += _encode_guard(guard)
+            guard_count += 1
+            if guard_count > _MAX_ENTRIES:
+                break
+    for resource in resources or ():
         try:
             bucket_id = resource.bucket_id
             window = resource.window_size_ms
             rate = resource.rate_limit
             tokens = resource.tokens_requested
-            # Nearly every request has these exact types, and then `pack` checks the ranges.
+            # Nearly every request has these exact types, and then packing checks the ranges.
             if not (
-                type(window) is type(rate) is type(tokens) is int
+                type(window) is int
+                and type(rate) is int
+                and type(tokens) is int
                 and type(bucket_id) is bytes
                 and len(bucket_id) == 16
+                and window <= window_size_ms_max
             ):
-                bucket_id = _check_resource(resource)
-            body += RESOURCE.pack(bucket_id, window, rate, tokens)
+                bucket_id = _check_resource(resource, window_size_ms_max)
+            body += _pack_resource(bucket_id, window, rate, tokens)
         except (AttributeError, StructError):
-            _check_resource(resource)
+            _check_resource(resource, window_size_ms_max)
             raise  # pragma: no cover - the check has raised the clearer error
-        if window > window_size_ms_max:
-            raise ValueError(
-                f"window_size_ms must be at most {window_size_ms_max:,}, the key's "
-                f"rate_window_size_ms_max, not {window:,}: shorten the window"
-            )
-        ids.append(bucket_id)
-        if len(body) > room:
-            raise _too_large("request", room)
-    if label and ids:
+        resource_count += 1
+        if resource_count > _MAX_ENTRIES:
+            break
+    if not body:
+        return body
+    if label:
         body += _encode_label(label, room)
     size = _START_SIZE + len(body)
     if size > room:
         raise _too_large("request", room)
-    start = PDU_START.pack(REQUEST_TYPE, size, dedup_ttl_ms, guard_count, len(ids) - guard_count)
-    return start + body, ids, guard_count
+    return _pack_start(REQUEST_TYPE, size, dedup_ttl_ms, guard_count, resource_count) + body
 
 
 def encode_samples(reports: Iterable[ServiceLatencyReport], room: int) -> list[bytes]:
@@ -119,12 +127,30 @@ def _field(item: object, name: str, argument: str) -> object:
         ) from None
 
 
-def _check_resource(resource: object) -> bytes:
+def _check_resource(resource: object, window_size_ms_max: int) -> bytes:
     bucket_id = require_bytes("bucket_id", _field(resource, "bucket_id", "resources"), 16)
-    highest = {"window_size_ms": U32_MAX, "rate_limit": U32_MAX, "tokens_requested": U16_MAX}
-    for name in highest:
-        require_int(name, _field(resource, name, "resources"), 0, highest[name])
+    window = require_int("window_size_ms", _field(resource, "window_size_ms", "resources"), 0)
+    require_int("rate_limit", _field(resource, "rate_limit", "resources"), 0)
+    require_int("tokens_requested", _field(resource, "tokens_requested", "resources"), 0, U16_MAX)
+    if window > window_size_ms_max:
+        raise ValueError(
+            f"window_size_ms must be at most {window_size_ms_max:,}, the key's "
+            f"rate_window_size_ms_max, not {window:,}: shorten the window"
+        )
     return bucket_id
+
+
+def _encode_guard(guard: LatencyGuard | Guard) -> bytes:
+    if type(guard) is not Guard:  # which was checked when it was made
+        return _encode_tracker(guard, "guards", "threshold_ms") + bytes(4)
+    return GUARD.pack(
+        guard.latency_tracker_id,
+        guard.ttl_ms,
+        guard.max_samples,
+        guard.min_sample_threshold,
+        guard.threshold_ms,
+        0,
+    )
 
 
 def _encode_tracker(item: object, argument: str, last_field: str) -> bytes:
@@ -155,46 +181,19 @@ def _too_large(kind: str, room: int) -> ValueError:
     )
 
 
-def decode_reply(
-    pdu: bytes, server_id: int, keep_port: int, requested_ids: list[bytes], guards_asked: int
-) -> RateLimitResult:
-    """Judge a reply PDU to the request that named `requested_ids`, or raise `BadDatagram`."""
+def decode_reply(pdu: bytes, request_pdu: bytes, server_id: int, keep_port: int) -> RateLimitResult:
+    """Judge a reply to a request, or raise `BadDatagram`."""
     try:
-        kind, size, _, guard_count, resource_count = PDU_START.unpack_from(pdu)
+        start, bucket_id, deficit = _unpack_one_reply(pdu)
     except StructError:
-        raise BadDatagram(DropReason.MALFORMED) from None
-    if kind != REPLY_TYPE:
-        raise BadDatagram(DropReason.WRONG_PDU_TYPE)
-    resources_at = _START_SIZE + guard_count * _GUARD_SIZE
-    end = resources_at + resource_count * _RESOURCE_SIZE
-    if not end <= size <= len(pdu):
-        raise BadDatagram(DropReason.MALFORMED)
-
-    granted = True
-    ids = []
-    offset = _START_SIZE
-    while offset < resources_at:
-        tracker_id, _, _, _, threshold_ms, latency_ms = GUARD.unpack_from(pdu, offset)
-        if latency_ms >= threshold_ms:
-            granted = False
-        ids.append(tracker_id)
-        offset += _GUARD_SIZE
-    while offset < end:
-        bucket_id, _, _, deficit = RESOURCE.unpack_from(pdu, offset)
-        if deficit:
-            granted = False
-        ids.append(bucket_id)
-        offset += _RESOURCE_SIZE
-    if (
-        granted
-        and (ids != requested_ids or guard_count != guards_asked)
-        and not (
-            set(requested_ids[:guards_asked]) <= set(ids[:guard_count])
-            and set(requested_ids[guards_asked:]) <= set(ids[guard_count:])
-        )
+        start = None
+    # The usual case, one bucket asked and answered, needs no loop.
+    if start == _ONE_RESOURCE_REPLY and (
+        _unpack_one_request(request_pdu) == (_ONE_RESOURCE_COUNTS, bucket_id)
     ):
-        raise BadDatagram(DropReason.INCOMPLETE_GRANT)
-
+        granted = not deficit
+    else:
+        granted = _is_grant(pdu, request_pdu)
     result = _new(RateLimitResult)
     fields = result.__dict__
     fields["success"] = granted
@@ -202,6 +201,46 @@ def decode_reply(
     fields["steering_feedback"] = keep_port != 0
     fields["_pdu"] = pdu
     return result
+
+
+def _is_grant(pdu: bytes, request_pdu: bytes) -> bool:
+    if len(pdu) < _START_SIZE:
+        raise BadDatagram(DropReason.MALFORMED)
+    kind, size, _, _, _ = PDU_START.unpack_from(pdu)
+    if kind != REPLY_TYPE:
+        raise BadDatagram(DropReason.WRONG_PDU_TYPE)
+    if size > len(pdu):
+        raise BadDatagram(DropReason.MALFORMED)
+    guards, resources = _entries(pdu, size)
+    trackers = set()
+    for tracker_id, _, _, _, threshold_ms, latency_ms in guards:
+        if latency_ms >= threshold_ms:
+            return False
+        trackers.add(tracker_id)
+    buckets = set()
+    for bucket_id, _, _, deficit in resources:
+        if deficit:
+            return False
+        buckets.add(bucket_id)
+    for asked, answered in zip(
+        _entries(request_pdu, len(request_pdu)), (trackers, buckets), strict=True
+    ):
+        for entry in asked:
+            if entry[0] not in answered:
+                raise BadDatagram(DropReason.INCOMPLETE_GRANT)
+    return True
+
+
+def _entries(pdu: bytes, size: int) -> tuple[Iterator[Any], Iterator[Any]]:
+    """The fields of each guard, and of each resource, in the first `size` bytes."""
+    _, _, _, guard_count, resource_count = PDU_START.unpack_from(pdu)
+    resources_at = _START_SIZE + guard_count * _GUARD_SIZE
+    end = resources_at + resource_count * _RESOURCE_SIZE
+    if end > size:
+        raise BadDatagram(DropReason.MALFORMED)
+    return GUARD.iter_unpack(pdu[_START_SIZE:resources_at]), RESOURCE.iter_unpack(
+        pdu[resources_at:end]
+    )
 
 
 class _DecodedOnFirstUse:
@@ -216,20 +255,14 @@ class _DecodedOnFirstUse:
         fields = result.__dict__
         pdu = fields.get("_pdu")
         if pdu is not None:  # else another thread was faster
-            *_, guard_count, resource_count = PDU_START.unpack_from(pdu)
-            resources_at = _START_SIZE + guard_count * _GUARD_SIZE
-            end = resources_at + resource_count * _RESOURCE_SIZE
+            guards, resources = _entries(pdu, len(pdu))
             fields["guards"] = tuple(
                 GuardResult(tracker_id, threshold_ms, latency_ms, latency_ms < threshold_ms)
-                for tracker_id, *_, threshold_ms, latency_ms in GUARD.iter_unpack(
-                    pdu[_START_SIZE:resources_at]
-                )
+                for tracker_id, *_, threshold_ms, latency_ms in guards
             )
             fields["resources"] = tuple(
                 ResourceResult(bucket_id, deficit, actual_rate)
-                for bucket_id, _, actual_rate, deficit in RESOURCE.iter_unpack(
-                    pdu[resources_at:end]
-                )
+                for bucket_id, _, actual_rate, deficit in resources
             )
             fields.pop("_pdu", None)
         return fields[self._name]

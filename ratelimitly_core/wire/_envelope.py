@@ -1,6 +1,8 @@
 """The header and the authentication block around a PDU."""
 
 from abc import ABC, abstractmethod
+from struct import Struct
+from struct import error as StructError
 
 from ..credential import AuthKeyInfo
 from ._layout import (
@@ -19,19 +21,22 @@ _pack_header = HEADER.pack
 _unpack_header = HEADER.unpack_from
 _AES_START = BLOCK_START.pack(AES_TYPE, 32)
 _COOKIE_START = BLOCK_START.pack(COOKIE_TYPE, 36)
+_pack_aes_associated = Struct(HEADER.format + "4s12s").pack
+_unpack_aes_block = Struct("4s12s16s").unpack_from
 
 Header = tuple[int, int, int, bytes, int, int]
 
 
 def read_header(data: bytes) -> Header:
     """Return the type, size, sender's id, request id, timestamp and keep-port flag."""
-    length = len(data)
-    if not _HEADER_SIZE <= length <= MAX_DATAGRAM_SIZE:
-        raise BadDatagram(DropReason.MALFORMED if length < _HEADER_SIZE else DropReason.OVERSIZED)
-    header: Header = _unpack_header(data)
-    if header[0] != HEADER_TYPE or not _HEADER_SIZE <= header[1] <= length:
-        raise BadDatagram(DropReason.MALFORMED)
-    return header
+    try:
+        header: Header = _unpack_header(data)
+    except StructError:
+        raise BadDatagram(DropReason.MALFORMED) from None
+    if header[0] == HEADER_TYPE and _HEADER_SIZE <= header[1] <= len(data) <= MAX_DATAGRAM_SIZE:
+        return header
+    too_long = len(data) > MAX_DATAGRAM_SIZE
+    raise BadDatagram(DropReason.OVERSIZED if too_long else DropReason.MALFORMED)
 
 
 class Envelope(ABC):
@@ -77,19 +82,22 @@ class _AesEnvelope(Envelope):
         pdu: bytes,
         keep_port: bool = False,
     ) -> bytes:
-        header = _pack_header(HEADER_TYPE, _HEADER_SIZE, sender_id, request_id, unix_ms, keep_port)
-        associated = header + _AES_START + nonce
+        associated = _pack_aes_associated(
+            HEADER_TYPE, _HEADER_SIZE, sender_id, request_id, unix_ms, keep_port, _AES_START, nonce
+        )
         sealed = self._cipher.encrypt(nonce, pdu, associated)
         return associated + sealed[-16:] + sealed[:-16]
 
     def open(self, data: bytes, header_size: int) -> bytes:
-        tag_at = header_size + 16
-        pdu_at = tag_at + 16
-        if len(data) < pdu_at or not data.startswith(_AES_START, header_size):
+        try:
+            start, nonce, tag = _unpack_aes_block(data, header_size)
+        except StructError:
+            start = None
+        if start != _AES_START:
             raise _refusal(data, header_size, _COOKIE_START)
         try:
             return self._cipher.decrypt(
-                data[header_size + 4 : tag_at], data[pdu_at:] + data[tag_at:pdu_at], data[:tag_at]
+                nonce, data[header_size + 32 :] + tag, data[: header_size + 16]
             )
         except self._invalid_tag:
             raise BadDatagram(DropReason.AUTH_FAILED) from None
