@@ -29,11 +29,10 @@ class AsyncBase(BaseClient[AsyncDriver], AsyncClient):
         timeout_ms: float | None,
     ) -> Awaitable[Complete]:
         """Every request for a decision passes through here."""
-        return self._driver().call(
-            lambda engine, now_ms: engine.submit(
-                resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms
-            )
-        )
+        driver: AsyncDriver | None = self._session.driver
+        if driver is None or not driver.is_current():
+            driver = self._driver()
+        return driver.call((resources, guards, label, timeout_ms))
 
     async def check(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None

@@ -21,14 +21,16 @@ from ratelimitly_core import (
     ServerEndpoint,
     steering_ports,
 )
+from ratelimitly_core.wire._client import Guards, Label, Resources
 
 from ._log import Throttle, logger
 from ._session import Session
 from ._sockets import is_loss, open_socket, receive_buffer_size
 from ._waiting import Signal, WaitingRoom
 
-# Gives the engine one input at the time given, and returns its handle.
-Start = Callable[[Engine, float], int]
+# What begins a call: a function that gives the engine one input at the time given and returns its
+# handle, or, since a closure is slow to make, just a request's arguments and its timeout.
+Start = Callable[[Engine, float], int] | tuple[Resources | None, Guards | None, Label, float | None]
 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram shows as one
 _SMALLEST_BUFFERED_DATAGRAM = 512
@@ -95,7 +97,13 @@ class Driver(ABC):
     def begin(self, start: Start, wake: Callable[[Complete], object]) -> int:
         """Start a call. `wake` gets its outcome, perhaps before this returns."""
         now_ms = self.now_ms()
-        handle = start(self.engine, now_ms)
+        if isinstance(start, tuple):
+            resources, guards, label, timeout_ms = start
+            handle = self.engine.submit(
+                resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms
+            )
+        else:
+            handle = start(self.engine, now_ms)
         self.waiters[handle] = wake
         self.pump(now_ms)
         return handle

@@ -36,11 +36,10 @@ class SyncBase(BaseClient[SyncDriver], SyncClient):
         timeout_ms: float | None,
     ) -> Complete:
         """Every request for a decision passes through here."""
-        return self._driver().call(
-            lambda engine, now_ms: engine.submit(
-                resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms
-            )
-        )
+        driver: SyncDriver | None = self._session.driver
+        if driver is None or not driver.is_current():
+            driver = self._driver()
+        return driver.call((resources, guards, label, timeout_ms))
 
     def check(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None

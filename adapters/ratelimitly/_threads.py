@@ -1,12 +1,12 @@
 """The driver for blocking I/O: one of the waiting callers reads the sockets for all of them."""
 
-import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from math import inf
+from os import getpid
 from time import monotonic
 from types import MethodType
 
@@ -41,9 +41,7 @@ class ThreadDriver(SyncDriver):
         self._caretaker_running = False
 
     def is_current(self) -> bool:
-        return self.pid == os.getpid() and (
-            socket.socket is self._socket_class or bool(self.waiters)
-        )
+        return self.pid == getpid() and (socket.socket is self._socket_class or bool(self.waiters))
 
     def call(self, start: Start) -> Complete:
         caller: _Caller = []
@@ -202,7 +200,7 @@ class ThreadDriver(SyncDriver):
     abort_soon = abort_from_any_thread
 
     def retire(self) -> None:
-        if self.pid == os.getpid():
+        if self.pid == getpid():
             self.run_soon(super().retire)
         else:
             super().retire()
