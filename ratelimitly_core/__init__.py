@@ -1,5 +1,7 @@
 """The RateLimitly client as pure code: no socket, clock, thread or randomness of its own."""
 
+from typing import TYPE_CHECKING
+
 from ._decision import Decision, GuardOutcome, LimitOutcome
 from ._values import (
     RCLIENT_ERR_AUTH,
@@ -19,17 +21,6 @@ from ._values import (
     ServiceLatencyReport,
 )
 from .credential import AuthKeyInfo, encode_auth_key, parse_auth_key
-from .engine import (
-    ChangePort,
-    CloseOldPort,
-    Complete,
-    Engine,
-    Event,
-    Resolve,
-    Send,
-    Statistics,
-    steering_ports,
-)
 from .errors import (
     ClientClosed,
     CryptoFailed,
@@ -53,6 +44,33 @@ from .policy import (
     Schedule,
     default_request_policy,
 )
+
+if TYPE_CHECKING:
+    from .engine import (
+        ChangePort,
+        CloseOldPort,
+        Complete,
+        Engine,
+        Event,
+        Resolve,
+        Send,
+        Statistics,
+        steering_ports,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """The engine loads on first use: a module that only defines limits doesn't need it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import engine
+
+        globals()[name] = getattr(engine, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "RCLIENT_ERR_AUTH",

@@ -1,6 +1,6 @@
 """Status codes, and the plain values that requests and replies are made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Final
 
 RCLIENT_OK: Final = 0
@@ -73,6 +73,10 @@ class RateLimitResult:
     steering_feedback: bool
     guards: tuple[GuardResult, ...]
     resources: tuple[ResourceResult, ...]
+
+    def __getstate__(self) -> dict[str, object]:
+        # The engine's results decode their entries on first use, so `__dict__` may lack them.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,6 @@ from ratelimitly_core import (
     SendFailed,
     ServiceLatencyReport,
     Shed,
-    Statistics,
     TimedOut,
     default_request_policy,
     parse_auth_key,
@@ -51,11 +50,14 @@ from . import _install  # noqa: F401 - warns if the official package is installe
 from ._version import __version__
 
 if TYPE_CHECKING:
+    from ratelimitly_core import Statistics
+
     from ._interfaces import AsyncClient, SyncClient
     from .client import AsyncRateLimitlyClient, RateLimitlyClient
 else:
     # Loaded on first use, so that a program pays only for the runtime that it has.
     _LAZY_NAMES = {
+        "Statistics": "ratelimitly_core",
         "AsyncClient": "._interfaces",
         "SyncClient": "._interfaces",
         "AsyncRateLimitlyClient": ".client",
