@@ -9,6 +9,7 @@ from ._doctor import doctor
 from ._flow import flow
 from ._key import key
 from ._serve import serve
+from ._simulate import simulate
 
 __all__ = ["main"]
 
@@ -27,3 +28,4 @@ main.add_command(doctor)
 main.add_command(flow)
 main.add_command(key)
 main.add_command(serve)
+main.add_command(simulate)
