@@ -34,6 +34,7 @@ Start = Callable[[Engine, float], int] | tuple[Resources | None, Guards | None, 
 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram shows as one
 _SMALLEST_BUFFERED_DATAGRAM = 512
+_NOTABLE_DELAY_MS = 2.0
 
 
 class Driver(ABC):
@@ -152,7 +153,7 @@ class Driver(ABC):
                     if wake is not None:
                         wake(event)
                 elif type(event) is Send:
-                    self.send(event)
+                    self._send(event, now_ms)
                 elif isinstance(event, Resolve):
                     self.start_lookup()
                 elif isinstance(event, ChangePort):
@@ -229,12 +230,17 @@ class Driver(ABC):
 
     # Sockets
 
-    def send(self, send: Send) -> None:
+    def _send(self, send: Send, emitted_ms: float) -> None:
+        first = True
         for endpoint in send.endpoints:
             try:
                 sock = self._sockets.get(endpoint.family) or self._open_first(endpoint.family)
-                if self.now_ms() >= send.not_after_ms:
+                now_ms = self.now_ms()
+                if now_ms - emitted_ms > _NOTABLE_DELAY_MS and first:
+                    self.engine._send_delayed(send, now_ms)
+                if now_ms >= send.not_after_ms:
                     return
+                first = False
                 sock.sendto(send.data, endpoint.address)
             except Exception as error:  # not only OSError: a user's resolver made the address
                 if not is_loss(error):

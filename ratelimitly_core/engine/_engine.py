@@ -426,6 +426,20 @@ class Engine:
                     self._end(request)
                     self._emit_no_decision(request.handle, RCLIENT_ERR_IO, False)
 
+    def _send_delayed(self, send: Send, now_ms: float) -> None:
+        """No copy of `send` has left yet, as after a long garbage collection.
+
+        If it is a request's first, no server has seen the id, so its deadlines can start now.
+        """
+        request = self._requests.get(send.handle)
+        if send.kind == "request" and request is not None and request.state == IN_FLIGHT:
+            if now_ms >= request.give_up_ms:
+                send.not_after_ms = now_ms
+                return
+            request.started_ms = now_ms
+            send.not_after_ms = request.horizon_at_ms
+            self._wake_at(request, min(now_ms + request.plan.first_round_ms, request.give_up_ms))
+
     def port_changed(self, succeeded: bool, *, now_ms: float) -> None:
         """Answer a `ChangePort`. After a failure the old sockets stay in use."""
         if not self._steering.binding:

@@ -1,6 +1,6 @@
 /* Replicas that grant everything, fast enough never to be a benchmark's bottleneck.
  *
- * usage: responder SECRET_HEX REPLICAS DELAY_MICROSECONDS
+ * usage: responder SECRET_HEX REPLICAS DELAY_MICROSECONDS KEEP_PORT_FLAG
  * It prints its loopback ports, for server ids 1, 2, ... Each line on standard input is answered
  * with the number of datagrams received so far, and the end of that input ends it.
  * It serves AES keys and requests without guards. Linux only.
@@ -27,7 +27,7 @@ struct reply {
 };
 
 static struct reply held[HELD];
-static unsigned first, last;
+static unsigned first, last, keep_port;
 static EVP_CIPHER_CTX *opener, *sealer;
 
 static int64_t now_us(void) {
@@ -53,7 +53,7 @@ static int grant(uint8_t *data, int length, uint64_t server_id) {
     for (int entry = 0; entry < pdu[10] && 40 + 28 * entry <= size; entry++)
         memset(pdu + 36 + 28 * entry, 0, 2); /* tokens requested becomes a deficit of 0 */
     memcpy(data + 4, &server_id, 8);
-    data[36] = 1;
+    data[36] = keep_port;
     nonce++;
     memcpy(data + NONCE, &nonce, 8);
     EVP_EncryptInit_ex(sealer, NULL, NULL, NULL, data + NONCE);
@@ -94,8 +94,9 @@ static int receive(int socket, uint64_t server_id, int delay_us) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4 || strlen(argv[1]) != 64 || atoi(argv[2]) > MAX_REPLICAS) return 2;
+    if (argc != 5 || strlen(argv[1]) != 64 || atoi(argv[2]) > MAX_REPLICAS) return 2;
     int replicas = atoi(argv[2]), delay_us = atoi(argv[3]), buffer_size = 4 << 20;
+    keep_port = atoi(argv[4]);
     uint8_t secret[32];
     for (int i = 0; i < 32; i++) sscanf(argv[1] + 2 * i, "%2hhx", &secret[i]);
     EVP_DecryptInit_ex(opener = EVP_CIPHER_CTX_new(), EVP_aes_256_gcm(), NULL, secret, NULL);

@@ -48,9 +48,10 @@ class Responder:
 
 
 @contextmanager
-def responder(replicas, delay_ms=0):
+def responder(replicas, delay_ms=0, steer=False):
     secret = parse_auth_key(KEY).secret.hex()
-    with running(_responder_program(), secret, replicas, round(delay_ms * 1000)) as process:
+    settings = (secret, replicas, round(delay_ms * 1000), int(not steer))
+    with running(_responder_program(), *settings) as process:
         yield Responder(process)
 
 
