@@ -4,7 +4,7 @@ import ipaddress
 import time
 from typing import Literal, Self
 
-from ratelimitly_core import ServerEndpoint, parse_auth_key
+from ratelimitly_core import ServerEndpoint, encode_auth_key, parse_auth_key
 from ratelimitly_core._checks import U16_MAX, require_int
 from ratelimitly_core.engine._membership import MAX_ENDPOINTS
 
@@ -37,9 +37,13 @@ class LocalCluster:
     ) -> None:
         self._replica_count = require_int("replicas", replicas, 1, MAX_ENDPOINTS)
         self._dns_port = require_int("dns_port", dns_port, 0, U16_MAX)
-        self._auth_key = new_auth_key(auth_type or "aes") if auth_key is None else auth_key
-        del auth_key  # or a traceback's locals would show it
-        auth_info = parse_auth_key(self._auth_key)
+        try:
+            auth_info = parse_auth_key(
+                new_auth_key(auth_type or "aes") if auth_key is None else auth_key
+            )
+        finally:
+            del auth_key  # or a traceback's locals would show it
+        self._auth_key = encode_auth_key(auth_info)  # without a file's newline or quotes
         if auth_type not in (None, auth_info.auth_type):
             raise ValueError(f"auth_key is of type {auth_info.auth_type!r}: leave auth_type out")
         self._loop = Loop()

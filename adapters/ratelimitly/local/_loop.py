@@ -67,7 +67,7 @@ class Loop:
         self._new_lock = _unpatched("_thread", "allocate_lock")
         self._one_caller = self._new_lock()
         self._thread_alive = self._new_lock()
-        self._command: Callable[[], None] | None = None
+        self._commands: list[Callable[[], None]] = []
         self._readers: dict[int, tuple[int, Callable[[], None], RawSocket]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_numbers = count()
@@ -131,7 +131,7 @@ class Loop:
             done.release()
 
         done.acquire()
-        self._command = command
+        self._commands.append(command)
         send_or_lose(self._doorbell, b"!", self._doorbell.getsockname())
         while not done.acquire(timeout=_MAX_WAIT_S):
             if not self._thread_alive.locked() and not results and not errors:
@@ -168,9 +168,8 @@ class Loop:
                 pass  # nothing to read after all, or Windows reporting an ICMP error
         while timers and timers[0][0] <= time.monotonic():
             heappop(timers)[2]()
-        if command := self._command:
-            self._command = None
-            command()
+        while self._commands:
+            self._commands.pop(0)()
 
 
 def _rank(reader: tuple[int, Callable[[], None], RawSocket]) -> int:
