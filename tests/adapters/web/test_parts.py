@@ -1,0 +1,193 @@
+"""The request view, the key functions, responses and the local stand-in."""
+
+import asyncio
+import os
+from ipaddress import ip_network
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ratelimitly import (
+    Decision,
+    Denied,
+    Guard,
+    GuardResult,
+    Limit,
+    RateLimitResult,
+    ResourceResult,
+    TimedOut,
+    parse_auth_key,
+)
+from ratelimitly.local import new_auth_key
+from ratelimitly.web import Request, Response, by_address, by_header, response_for
+from ratelimitly.web._stand_in import StandIn
+from ratelimitly_core import Engine, ServerEndpoint
+from ratelimitly_core.server import Replica
+
+from .helpers import environ_for, scope_for
+
+either = pytest.mark.parametrize("raw", [scope_for, environ_for])
+PROXIES = ["10.0.0.0/8", "2001:db8:ffff::/48"]
+
+
+@either
+def test_both_protocols_give_the_same_view(raw):
+    headers = [("Accept", "a"), ("accept", "b")]
+    request = Request(raw("/é x", method="PUT", query="q=%20", headers=headers))
+    assert (request.method, request.path, request.query) == ("PUT", "/é x", "q=%20")
+    assert (request.header("ACCEPT"), request.header("Other")) == ("a,b", None)
+    assert (request.peer, Request(raw(peer=None)).peer) == ("192.0.2.1", None)
+
+
+def test_wsgi_keeps_two_headers_and_the_mount_point_elsewhere():
+    environ = {"SCRIPT_NAME": "/v1", "CONTENT_LENGTH": "5", "CONTENT_TYPE": ""}
+    request = Request({**environ_for("/a"), **environ})
+    assert (request.header("content-length"), request.header("content-type")) == ("5", None)
+    assert request.path == "/v1/a"
+
+
+@either
+@pytest.mark.parametrize(
+    ("peer", "forwarded", "key"),
+    [
+        ("192.0.2.1", ["198.51.100.7"], "192.0.2.1"),
+        ("10.0.0.1", [], "10.0.0.1"),
+        ("10.0.0.1", ["203.0.113.9, 198.51.100.7, 10.0.0.2"], "198.51.100.7"),
+        ("10.0.0.1", ["203.0.113.9", "198.51.100.7"], "198.51.100.7"),
+        ("10.0.0.1", ["10.0.0.3, 10.0.0.2"], "10.0.0.3"),
+        ("10.0.0.1", ["203.0.113.9, junk, 10.0.0.2"], "10.0.0.2"),
+        ("10.0.0.1", ["198.51.100.7:5123"], "198.51.100.7"),
+        ("::ffff:10.0.0.1", ["::ffff:198.51.100.7"], "198.51.100.7"),
+        ("2001:db8:ffff::1", ["[2001:DB8:1:2:3::4]:443"], "2001:db8:1:2::/64"),
+        ("fe80::1%eth0", [], "fe80::/64"),
+        (None, ["198.51.100.7"], "unknown"),
+    ],
+)
+def test_addresses(raw, peer, forwarded, key):
+    headers = [("X-Forwarded-For", value) for value in forwarded]
+    assert by_address(trusted_proxies=PROXIES)(raw(peer=peer, headers=headers)) == key
+
+
+@either
+def test_a_proxy_on_a_unix_socket_with_its_own_header(raw):
+    key = by_address(trusted_proxies=["unix"], header="X-Real-IP", ipv6_prefix=48)
+    headers = [("X-Real-IP", "2001:db8:1:2::1"), ("X-Forwarded-For", "203.0.113.9")]
+    assert key(raw(peer=None, headers=headers)) == "2001:db8:1::/48"
+    assert key(raw(headers=headers)) == "192.0.2.1"
+
+
+@either
+@given(
+    forged=st.text(st.characters(max_codepoint=255)) | st.ip_addresses().map(str),
+    caller=st.ip_addresses(v=4).filter(lambda each: each not in ip_network(PROXIES[0])),
+)
+def test_nothing_that_a_caller_forwards_changes_its_key(raw, forged, caller):
+    request = raw(peer="10.0.0.1", headers=[("X-Forwarded-For", f"{forged}, {caller}")])
+    assert by_address(trusted_proxies=PROXIES)(request) == str(caller)
+
+
+@either
+def test_a_header_cannot_pose_as_the_fallback(raw):
+    key = by_header("X-Key", fallback=by_address())
+    assert key(raw()) == key(raw(headers=[("X-Key", " ")])) == "192.0.2.1"
+    assert key(raw(headers=[("X-Key", "192.0.2.1")])) == "x-key=192.0.2.1"
+    assert by_header("X-Key")(raw()) == by_header("X-Key")(raw(peer="192.0.2.2"))
+
+
+def test_a_second_header_cannot_pick_a_fresh_bucket():
+    with pytest.raises(ValueError, match="conflicting x-key"):
+        by_header("X-Key")(scope_for(headers=[("X-Key", "real"), ("X-Key", "random")]))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: by_address(trusted_proxies="10.0.0.1"), TypeError, "must be a list"),
+        (lambda: by_address(trusted_proxies=["*"]), ValueError, "trusted_proxies"),
+        (lambda: by_address(header="Forwarded"), ValueError, "plain addresses"),
+        (lambda: by_address(ipv6_prefix=129), ValueError, "1 to 128"),
+        (lambda: by_header("X Key"), ValueError, "header's name"),
+        (lambda: by_header("X-Key", fallback="none"), TypeError, "fallback"),
+        (lambda: Request(object()), TypeError, "scope or a WSGI environ"),
+        (lambda: Response(99), ValueError, "200 to 599"),
+        (lambda: Response(429, {}), TypeError, "body"),
+        (lambda: Response(429, headers={"a\r\nb": "c"}), ValueError, "header's name"),
+        (lambda: Response(429, headers={"Retry-After": 1}), TypeError, "must be a str"),
+        (lambda: response_for(decision(0, 0)), ValueError, "a grant"),
+        (lambda: response_for(Denied(decision(1, 0))), TypeError, "pass its decision"),
+    ],
+)
+def test_bad_arguments(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+def decision(deficit, latency_ms):
+    limit, guard = Limit("api", "100/second").cost(5), Guard("db", 50, ttl_ms=2500)
+    verdict = GuardResult(guard.latency_tracker_id, 50, latency_ms, latency_ms < 50)
+    entry = ResourceResult(limit.bucket_id, deficit, 95 + deficit)
+    result = RateLimitResult(verdict.passed and not deficit, 1, False, (verdict,), (entry,))
+    return Decision(result, [limit], [guard])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status", "retry_after"),
+    [
+        (decision(1, 0), 429, "1"),
+        (decision(0, 50), 503, "3"),
+        (decision(1, 50), 429, "3"),
+        (TimedOut(), 503, "1"),
+    ],
+)
+def test_from_an_outcome_to_a_status(outcome, status, retry_after):
+    response = response_for(outcome)
+    assert (response.status, response.headers) == (status, {"Retry-After": retry_after})
+
+
+async def ask(stand_in, *items):
+    try:
+        async with stand_in.admit(items) as granted:
+            return granted
+    except Denied as denied:
+        return denied.decision
+
+
+def test_the_stand_in_is_bounded_and_forgets_idle_callers_first():
+    async def main():
+        stand_in, limit = StandIn(10, lambda: 0), Limit("api", "1/hour")
+        assert await ask(stand_in, limit.per("busy"))
+        for newcomer in range(100):
+            assert await ask(stand_in, limit.per(newcomer), Guard(str(newcomer), 1))
+            assert not await ask(stand_in, limit.per("busy"))
+        assert (len(stand_in._buckets), len(stand_in._trackers)) == (10, 10)
+
+    asyncio.run(main())
+
+
+_limits = st.builds(
+    lambda name, cost: Limit(name, "5/second").cost(cost), st.sampled_from("abc"), st.integers(0, 6)
+)
+
+
+@given(st.lists(st.tuples(st.integers(0, 600), st.lists(_limits, min_size=1, max_size=3))))
+def test_the_stand_in_decides_as_the_server_model_does(requests):
+    auth_info = parse_auth_key(new_auth_key())
+    replica = Replica(auth_info, 1, random_bytes=os.urandom)
+    engine = Engine(auth_info, random_bytes=os.urandom, unix_ms=lambda: 0)
+    engine.set_endpoints([ServerEndpoint(2, ("127.0.0.1", 9), 1, "model")], now_ms=0)
+
+    async def main():
+        now_ms = 0
+        stand_in = StandIn(10, lambda: now_ms)
+        for pause_ms, limits in requests:
+            now_ms += pause_ms
+            engine.submit(limits, now_ms=now_ms)
+            (send,) = engine.events(now_ms=now_ms)
+            reply = replica.receive_datagram(send.data, now_ms=now_ms, unix_ms=0)
+            engine.receive_datagram(reply, now_ms=now_ms)
+            (complete,) = engine.events(now_ms=now_ms)
+            expected, local = Decision(complete.result, limits), await ask(stand_in, *limits)
+            assert (bool(local), local.limits) == (bool(expected), expected.limits)
+
+    asyncio.run(main())
