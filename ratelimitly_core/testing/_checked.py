@@ -47,6 +47,12 @@ class CheckedEngine(Engine):
     def timeline(self) -> Timeline:
         return self._monitor.timeline
 
+    @property
+    def deadline_ms(self) -> float | None:
+        deadline_ms = super().deadline_ms
+        self._monitor.judge_deadline("deadline_ms", inf if deadline_ms is None else deadline_ms)
+        return deadline_ms
+
     def assert_idle(self) -> None:
         """Check that every call has ended and that nothing of any request is left behind."""
         monitor = self._monitor
@@ -55,7 +61,8 @@ class CheckedEngine(Engine):
             raise monitor.violation(
                 "idle", f"the engine still wants a tick at {self.deadline_ms:g} ms"
             )
-        if not monitor.request_traces.isdisjoint(self._bytes_held()):
+        held = b"".join(self._bytes_held())
+        if any(trace in held for trace in monitor.request_traces):
             raise monitor.violation("idle", "the engine still holds a part of an ended request")
 
     def submit(
@@ -120,7 +127,10 @@ class CheckedEngine(Engine):
         events = super().events(now_ms=now_ms)
         if events and not announced:
             raise self._monitor.violation("deadline", "there were events, but has_events was false")
-        self._monitor.judge(events, self.deadline_ms)
+        self._monitor.judge(events)
+        # Not `deadline_ms`: reading that makes the engine tidy up, which could hide a fault.
+        if not self.has_events:
+            self._monitor.judge_deadline("tick_by_ms", self.tick_by_ms)
         return events
 
     def _watched(self, source: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -139,7 +149,7 @@ class CheckedEngine(Engine):
         """Walks the object graph, so it needs no knowledge of the engine's insides."""
         found = set()
         seen = {id(self), id(self._monitor)}
-        unvisited = list(vars(self).values())
+        unvisited = gc.get_referents(self)
         while unvisited:
             item = unvisited.pop()
             if isinstance(item, bytes):

@@ -183,7 +183,7 @@ class Monitor:
 
     # Outputs
 
-    def judge(self, events: list[Event], deadline_ms: float | None) -> None:
+    def judge(self, events: list[Event]) -> None:
         touched, self._touched = self._touched, {}
         sends_owed = {
             handle: call.rounds.take_send(self._now_ms)
@@ -208,11 +208,13 @@ class Monitor:
             elif sends_owed.get(handle) and not self._may_skip_send(call):
                 raise self.violation("resends", f"#{handle} should have been sent again")
         self.source_failed = False
-        latest_ms = max(self._now_ms, self._next_tick_ms())
-        if self._open and (deadline_ms is None or deadline_ms > latest_ms):
+
+    def judge_deadline(self, name: str, deadline_ms: float) -> None:
+        if deadline_ms > max(self._now_ms, self._next_tick_ms()) or (
+            deadline_ms == inf and not all(each.cancelled for each in self._open.values())
+        ):
             raise self.violation(
-                "deadline",
-                f"deadline_ms is {deadline_ms}, too late for a call that is still waiting",
+                "deadline", f"{name} is {deadline_ms}, too late for a call that is still waiting"
             )
 
     def _may_skip_send(self, call: _Call) -> bool:

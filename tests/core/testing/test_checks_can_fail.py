@@ -144,8 +144,15 @@ def test_a_call_left_open(rig):
 
 @pytest.mark.parametrize("deadline_ms", [None, 21])
 def test_a_deadline_that_is_too_late(deadline_ms):
-    with breaks("deadline"):
-        Rig(type("Sleepy", (Tampered,), {"deadline_ms": deadline_ms}))
+    rig = Rig(type("Sleepy", (Tampered,), {"deadline_ms": deadline_ms}))
+    with breaks("deadline", "deadline_ms"):
+        _ = rig.engine.deadline_ms
+
+
+def test_a_cheap_deadline_that_is_too_late(rig):
+    rig.engine.tick_by_ms = 21
+    with breaks("deadline", "tick_by_ms"):
+        rig.events(0)
 
 
 def test_events_that_are_not_announced(rig):
@@ -286,12 +293,23 @@ def test_a_datagram_that_is_not_authentic(rig):
         rig.submit(edit(Send, data=b"junk"))
 
 
-def test_an_idle_engine_that_keeps_a_request(rig):
-    rig.tick(60)
-    rig.engine.assert_idle()
-    rig.engine.leak = {"deep": [(rig.first.data[12:28],)]}
+@pytest.mark.parametrize("sent", [True, False])
+def test_an_idle_engine_that_keeps_a_request(sent):
+    class Hoarder(Engine):
+        deadline_ms = None
+
+        def cancel(self, handle):
+            pass
+
+    flawed = type("Flawed", (CheckedEngine, Hoarder), {})
+    engine = flawed(KEY, random_bytes=Random(0).randbytes, unix_ms=int)
+    engine.set_endpoints(ENDPOINTS if sent else [], now_ms=0)
+    engine.assert_idle()
+    handle = engine.submit([API], now_ms=0)
+    engine.events(now_ms=0)
+    engine.cancel(handle)
     with breaks("idle", "still holds"):
-        rig.engine.assert_idle()
+        engine.assert_idle()
 
 
 def test_an_idle_engine_that_wants_a_tick(rig):

@@ -33,14 +33,23 @@ ENDPOINTS = [
     ServerEndpoint(2, ("127.0.0.1", port), server_id, "test", ttl_ms)
     for port, (server_id, ttl_ms) in enumerate([(1, 0), (2, 30), (2, 0), (3, 1000), (None, 0)])
 ]
-MEMBERSHIPS = st.sampled_from([ENDPOINTS[:4], ENDPOINTS[:2]]) | st.lists(
-    st.sampled_from(ENDPOINTS), max_size=4
+MEMBERSHIPS = st.sampled_from(
+    [ENDPOINTS[:4]] * 3 + [ENDPOINTS, ENDPOINTS[1:3], ENDPOINTS[:2], ENDPOINTS[4:], []]
 )
 POLICIES = st.just(default_request_policy()) | strategies.policies(max_horizon_ms=200)
 FLAWS = ["none"] * 8 + ["empty", "other key", "other mode", "flipped", "cut", "echo"]
 # Most inputs are followed at once by `events`, as in a real driver; the rest pile up.
 PUMP = st.sampled_from([True, True, False])
-RECENT = st.integers(1, 3)
+RECENT = st.sampled_from([1, 1, 2, 3])
+TIMEOUTS_MS = st.sampled_from([None, None, 5, 20, 30, 10_000])
+# Which request, which server, whether it denies, its keep-port flag, and what is wrong with it.
+REPLIES = st.tuples(
+    RECENT,
+    st.sampled_from([3, 2, 1, 3, 2, 99]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from(FLAWS),
+)
 
 
 class EngineMachine(RuleBasedStateMachine):
@@ -49,7 +58,8 @@ class EngineMachine(RuleBasedStateMachine):
     @initialize(
         key=st.sampled_from(KEYS),
         policy=POLICIES,
-        static=MEMBERSHIPS | st.just([]),
+        endpoints=MEMBERSHIPS,
+        static=st.booleans(),
         options=st.fixed_dictionaries(
             {
                 "max_in_flight": st.sampled_from([1024, 2, 1]),
@@ -57,11 +67,11 @@ class EngineMachine(RuleBasedStateMachine):
                 "max_queue_ms": st.sampled_from([5000, 25]),
                 "dns_wait_ms": st.sampled_from([2000, 25]),
                 "report_delay_ms": st.sampled_from([0, 10]),
-                "steering": st.sampled_from([True, False]),
+                "steering": st.sampled_from([True, True, False]),
             }
         ),
     )
-    def start(self, key, policy, static, options):
+    def start(self, key, policy, endpoints, static, options):
         self.key = key
         self.now_ms = 0
         self.random = Random(0)
@@ -73,11 +83,13 @@ class EngineMachine(RuleBasedStateMachine):
         self.in_flight = set()
         self.max_in_flight = options["max_in_flight"]
         self.datagrams = 0
-        self.static = bool(static)
+        self.static = static and bool(endpoints)
         self.resolving = self.binding = False
         self.on_old_port = None
         self.port_changed_ms = -inf
-        self.engine.set_endpoints(static, now_ms=0)
+        if not self.static:
+            self.submit([API], None, 1, True)
+        self.answer_the_lookup(endpoints, True)
         self.submit([API], None, 1, True)
 
     def random_bytes(self, size):
@@ -114,7 +126,7 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule(
         items=st.sampled_from([[API], [API, DATABASE], [DATABASE], [API, API.per(1)], []]),
-        timeout_ms=st.sampled_from([None, None, 5, 20, 30, 10_000]),
+        timeout_ms=TIMEOUTS_MS,
         count=st.sampled_from([1, 1, 3]),
         pump=PUMP,
     )
@@ -164,26 +176,31 @@ class EngineMachine(RuleBasedStateMachine):
     # The world
 
     @precondition(lambda self: self.requests)
-    @rule(
-        replies=st.lists(
-            st.tuples(
-                RECENT,
-                st.sampled_from([2, 1, 3, 2, 99]),
-                st.booleans(),
-                st.booleans(),
-                st.sampled_from(FLAWS),
-            ),
-            min_size=1,
-            max_size=4,
-        ),
-        pump=PUMP,
-    )
+    @rule(replies=st.lists(REPLIES, min_size=1, max_size=4), pump=PUMP)
     def reply(self, replies, pump):
         for back, server_id, deny, keep_port, flaw in replies:
             data = self.make_reply(self.requests[-back:][0], server_id, deny, keep_port, flaw)
             self.replies.append(data)
             self.engine.receive_datagram(data, now_ms=self.now_ms)
         self.pump(pump)
+
+    @precondition(lambda self: self.requests)
+    @rule(
+        timeout_ms=TIMEOUTS_MS,
+        rounds=st.lists(
+            st.tuples(st.lists(REPLIES, max_size=4), st.integers(0, 15)), min_size=1, max_size=3
+        ),
+        bind=st.sampled_from([True, True, False, None]),
+    )
+    def a_whole_exchange(self, timeout_ms, rounds, bind):
+        """Single inputs in random order seldom get a request as far as a decision."""
+        self.submit([API, DATABASE], timeout_ms, 2, True)
+        for replies, pause_ms in rounds:
+            self.reply(replies, True)
+            if self.binding and bind is not None:
+                self.change_the_port(bind, True)
+            self.tick_at_the_deadline(0, False)
+            self.let_time_pass_without_a_tick(pause_ms, True)
 
     def make_reply(self, send, server_id, deny, keep_port, flaw):
         request_pdu = envelope_for(self.key).open(send.data, 40)
@@ -278,4 +295,6 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(stateful_step_count=40)
+TestEngineMachine.settings = settings(
+    max_examples=2 * settings().max_examples, stateful_step_count=40
+)
