@@ -33,7 +33,7 @@ _DNS_WAIT_MS = 15_000
 @click.option(
     "--unit-ms",
     type=click.IntRange(1),
-    help=f"The policy's unit.  [default: {_PATIENT_UNIT_MS}, or the most that the key allows]",
+    help=f"The policy's unit.  [default: {_PATIENT_UNIT_MS}, or less if the key demands]",
 )
 @key_file_option
 @dns_srv_option

@@ -1,0 +1,109 @@
+import socket
+from contextlib import ExitStack
+
+import dns.flags
+import dns.message
+import dns.query
+import dns.rcode
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ratelimitly._dns import LookupFailed, look_up
+from ratelimitly.local import LocalCluster
+from ratelimitly.local._responder import answer
+
+SERVICE = "_ratelimitly._udp.tenant.test"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster() as running:
+        yield running
+
+
+def address_of(cluster):
+    host, port = cluster.dns_server.split(":")
+    return host, int(port)
+
+
+def ask(cluster, name, kind, transport=dns.query.udp, **options):
+    host, port = address_of(cluster)
+    return transport(dns.message.make_query(name, kind, **options), host, 20, port)
+
+
+@pytest.mark.parametrize("transport", [dns.query.udp, dns.query.tcp])
+def test_an_srv_answer_carries_the_addresses_with_a_short_ttl(cluster, transport):
+    response = ask(cluster, SERVICE.upper(), "SRV", transport)
+    [records] = response.answer
+    assert {(each.target.to_text(True), each.port) for each in records} == {
+        (each.target, each.address[1]) for each in cluster.endpoints
+    }
+    assert {each.name for each in response.additional} == {each.target for each in records}
+    assert {(each.ttl, each[0].address) for each in response.additional} == {(1, "127.0.0.1")}
+    assert records.ttl == 1
+
+
+def test_other_questions(cluster):
+    target = cluster.endpoints[0].target
+    assert ask(cluster, target, "A").answer[0][0].address == "127.0.0.1"
+    for name, kind, options, rcode in [
+        (target, "AAAA", {}, dns.rcode.NOERROR),
+        (SERVICE, "TXT", {}, dns.rcode.NOERROR),
+        ("elsewhere.test", "A", {}, dns.rcode.NXDOMAIN),
+        (SERVICE, "SRV", {"rdclass": "CH"}, dns.rcode.REFUSED),
+    ]:
+        response = ask(cluster, name, kind, **options)
+        assert (response.rcode(), response.answer) == (rcode, [])
+
+
+@pytest.mark.parametrize(
+    ("replicas", "truncated"), [(3, [False, False]), (12, [True, False]), (64, [True, True])]
+)
+def test_a_long_answer_is_truncated_and_arrives_whole_over_tcp(replicas, truncated):
+    with LocalCluster(replicas) as big:
+        responses = [ask(big, SERVICE, "SRV", use_edns=edns) for edns in (False, True)]
+        assert [bool(each.flags & dns.flags.TC) for each in responses] == truncated
+        assert look_up("tenant.test", big.dns_server).endpoints == big.endpoints
+
+
+def test_with_every_replica_unlisted_the_lookup_fails():
+    with LocalCluster(1) as empty:
+        empty.replicas[0].stop(unlist=True)
+        with pytest.raises(LookupFailed):
+            look_up("tenant.test", empty.dns_server)
+
+
+def test_tcp_queries_may_be_split_or_joined(cluster):
+    query = dns.message.make_query(SERVICE, "SRV").to_wire(prepend_length=True)
+    with socket.create_connection(address_of(cluster), 20) as connection:
+        connection.sendall(query * 2 + query[:1])
+        responses = [dns.query.receive_tcp(connection)[0] for _ in range(2)]
+        connection.sendall(query[1:])
+        responses.append(dns.query.receive_tcp(connection)[0])
+        assert [len(each.answer[0]) for each in responses] == [3, 3, 3]
+        connection.sendall(b"\0\3bad")
+        assert connection.recv(1) == b""
+
+
+def test_idle_connections_are_dropped_oldest_first(cluster):
+    with ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection(address_of(cluster), 20))
+            for _ in range(70)
+        ]
+        assert ask(cluster, SERVICE, "SRV", dns.query.tcp).answer
+        assert idle[0].recv(1) == b""
+
+
+@given(damage=st.lists(st.tuples(st.integers(0, 99), st.integers(0, 255)), max_size=5))
+def test_a_damaged_query_gets_silence_or_a_response_to_it(cluster, damage):
+    wire = bytearray(dns.message.make_query(SERVICE, "SRV", use_edns=True, id=1).to_wire())
+    for offset, value in damage:
+        wire[offset % len(wire)] = value
+    response = answer(bytes(wire), cluster.endpoints, over_tcp=False)
+    assert response is None or dns.message.from_wire(response).id == int.from_bytes(wire[:2])
+
+
+def test_a_response_is_never_answered(cluster):
+    assert answer(ask(cluster, SERVICE, "SRV").to_wire(), cluster.endpoints, over_tcp=False) is None
