@@ -85,7 +85,11 @@ class Session:
         self.engine = self._new_engine(default_request_policy(unit_ms=1))
         self.engine.policy = policy
         if self.closed:
-            self.engine.abort(now_ms=0)
+            self._close_unused_engine()
+
+    def _close_unused_engine(self) -> None:
+        self.engine.abort(now_ms=0)
+        self.engine.events(now_ms=0)
 
     def bind(self, make_driver: Callable[[Session], AnyDriver]) -> AnyDriver:
         """The driver for this process and loop, made now if need be."""
@@ -107,7 +111,7 @@ class Session:
         self.closed = True
         driver = self.driver
         if driver is None:
-            self.engine.abort(now_ms=0)
+            self._close_unused_engine()
         elif driver.pid != os.getpid():
             driver.retire()
         elif from_anywhere:

@@ -1,0 +1,233 @@
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gevent
+import pytest
+import trio
+
+import ratelimitly.asyncio
+import ratelimitly.blocking
+import ratelimitly.gevent
+from ratelimitly import ClientClosed, Denied, Guard, Limit, TimedOut, default_request_policy
+from ratelimitly.local import LocalCluster
+from ratelimitly_core.testing import Partition
+from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
+
+HOURLY = Limit("hourly", "1/hour")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("replicas", [1, 3])
+@in_virtual_time
+async def test_200_waiters_finish_promptly_without_a_storm(replicas, seed):
+    limit = Limit("api", "50/second")
+    async with trio_client(replicas=replicas, seed=seed) as client:
+        async with trio.open_nursery() as nursery:
+            for _ in range(200):
+                nursery.start_soon(client.acquire, limit)
+        assert 3 <= trio.current_time() <= 4.4
+        assert client.simulation.requests_sent <= 3 * 200
+        assert client.simulation.charged(limit)[0] == 200
+
+
+@in_virtual_time
+async def test_waiters_are_served_in_order_whatever_their_cost():
+    limit = Limit("api", "10/second")
+    served = []
+
+    async def wait(number):
+        await client.acquire(limit.cost(10 if number % 3 == 0 else 1))
+        served.append(number)
+
+    async with trio_client() as client:
+        await client.check(limit.cost(10))
+        async with trio.open_nursery() as nursery:
+            for number in range(12):
+                nursery.start_soon(wait, number)
+                await trio.sleep(0.0001)
+    assert served == list(range(12))
+
+
+@in_virtual_time
+async def test_an_exhausted_user_holds_up_no_other():
+    everyone = Limit("everyone", "1000/second")
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(client.acquire, everyone, HOURLY.per("greedy"))
+        await trio.sleep(1)
+        await client.acquire(everyone, HOURLY.per("modest"))
+        assert trio.current_time() < 1.01
+        nursery.cancel_scope.cancel()
+
+
+@in_virtual_time
+async def test_unlimited_waiters_are_not_serialised():
+    async with trio_client(rtt_ms=10) as client:
+        async with trio.open_nursery() as nursery:
+            for _ in range(30):
+                nursery.start_soon(client.acquire, Limit("api", "1000/second"))
+        assert trio.current_time() < 0.02
+
+
+@in_virtual_time
+async def test_many_waiters_with_a_timeout_fail_one_way_at_the_deadline():
+    ends = []
+
+    async def wait():
+        with pytest.raises(Denied) as caught:
+            await client.acquire(HOURLY, timeout=2)
+        assert caught.value.decision.denied_by == (HOURLY,)
+        ends.append(trio.current_time())
+
+    async with trio_client() as client:
+        await client.check(HOURLY)
+        started = trio.current_time()
+        async with trio.open_nursery() as nursery:
+            for _ in range(50):
+                nursery.start_soon(wait)
+        assert ends == [pytest.approx(started + 2, abs=0.001)] * 50
+        assert client.simulation.requests_sent <= 53
+        assert not client._driver().waiting_room.lines
+
+
+@in_virtual_time
+async def test_a_cancelled_first_in_line_makes_way():
+    limit = Limit("api", "1/second")
+
+    async def give_up():
+        with trio.move_on_after(0.3):
+            await client.acquire(limit)
+
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        await client.check(limit)
+        nursery.start_soon(give_up)
+        await trio.sleep(0.1)
+        await client.acquire(limit, timeout=5)
+        assert 1 <= trio.current_time() < 1.2
+        assert client.simulation.charged(limit) == [2]
+
+
+@in_virtual_time
+async def test_closing_ends_every_waiter():
+    closed = []
+
+    async def wait():
+        with pytest.raises(ClientClosed):
+            await client.acquire(HOURLY)
+        closed.append(trio.current_time())
+
+    async with trio.open_nursery() as nursery, trio_client() as client:
+        await client.check(HOURLY)
+        for _ in range(3):
+            nursery.start_soon(wait)
+        await trio.sleep(1)
+    assert len(closed) == 3
+    assert max(closed) < 1.1
+
+
+def test_a_last_try_takes_tokens_that_came_sooner_than_estimated():
+    limit = Limit("api", "1/minute")
+    with sync_client() as client:
+        client.check(limit)
+        client.sleep(59)
+        assert client.acquire(limit, timeout=2)
+        assert client.monotonic() < 61.01
+
+
+def test_silence_is_not_retried():
+    with sync_client(Partition()) as client:
+        with pytest.raises(TimedOut) as caught:
+            client.acquire(HOURLY, timeout=10)
+        assert caught.value.may_have_charged
+        assert client.simulation.requests_sent == 1
+
+
+def test_the_timeout_bounds_a_silent_request():
+    with sync_client(Partition()) as client:
+        with pytest.raises(TimedOut):
+            client.acquire(HOURLY, timeout=0.03)
+        assert client.monotonic() == pytest.approx(0.03, abs=0.001)
+
+
+def test_a_timeout_of_zero_asks_once():
+    with sync_client() as client:
+        assert client.acquire(HOURLY, timeout=0)
+        with pytest.raises(Denied):
+            client.acquire(HOURLY, timeout=0)
+        assert client.simulation.requests_sent == 2
+
+
+def test_a_burst_at_a_high_rate_is_not_polled_for_at_that_rate():
+    limit = Limit("api", "60000/minute")
+    with sync_client() as client:
+        client.check(limit.cost(60_000))
+        assert client.acquire(limit)
+        assert client.monotonic() < 67
+        assert client.simulation.requests_sent < 40
+
+
+def test_a_failed_guard_is_waited_out():
+    guard = Guard("db", 50, ttl_ms=3000, min_sample_threshold=1)
+    with sync_client() as client:
+        client.report(guard, 80)
+        assert client.acquire(guard)
+        assert 3 <= client.monotonic() < 3.4
+
+
+@pytest.mark.parametrize("limits", [[HOURLY.cost(2)], [HOURLY, HOURLY], [Limit("off", "0/s")]])
+def test_a_cost_above_the_limit_is_refused_at_once(limits):
+    with sync_client() as client:
+        with pytest.raises(ValueError, match="above the limit"):
+            client.acquire(*limits)
+        assert client.simulation.requests_sent == 0
+
+
+@pytest.mark.parametrize("timeout", [-1, float("nan"), "1", True])
+def test_a_bad_timeout_is_named(timeout):
+    with sync_client() as client, pytest.raises((TypeError, ValueError), match="timeout"):
+        client.acquire(HOURLY, timeout=timeout)
+
+
+def with_threads(options, limit):
+    with ratelimitly.blocking.Client(**options) as client, ThreadPoolExecutor(12) as pool:
+        return list(pool.map(lambda _: client.acquire(limit, timeout=30), range(12)))
+
+
+def with_gevent(options, limit):
+    with ratelimitly.gevent.Client(**options) as client:
+        waiters = [gevent.spawn(client.acquire, limit, timeout=30) for _ in range(12)]
+        return [waiter.get() for waiter in waiters]
+
+
+def with_asyncio(options, limit):
+    async def main():
+        async with ratelimitly.asyncio.Client(**options) as client:
+            return await asyncio.gather(*(client.acquire(limit, timeout=30) for _ in range(12)))
+
+    return asyncio.run(main())
+
+
+@pytest.fixture
+def options():
+    with LocalCluster(replicas=1) as cluster:
+        policy = default_request_policy(600)
+        yield {"auth_key": cluster.auth_key, "dns_server": cluster.dns_server, "policy": policy}
+
+
+@pytest.mark.parametrize("run", [with_threads, with_gevent, with_asyncio])
+def test_on_real_sockets(run, options):
+    started = time.monotonic()
+    assert [bool(each) for each in run(options, Limit("api", "4/150ms"))] == [True] * 12
+    assert time.monotonic() - started >= 0.3
+
+
+def test_close_wakes_a_waiting_thread(options):
+    client = ratelimitly.blocking.Client(**options)
+    client.check(HOURLY)
+    closer = threading.Timer(0.2, client.close)
+    closer.start()
+    with pytest.raises(ClientClosed):
+        client.acquire(HOURLY)
+    closer.join()
