@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Seque
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, fields
 from time import monotonic
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from ratelimitly_core import ClientClosed, Decision, Denied, Guard, Limit, NoDecision
 from ratelimitly_core._checks import require_int, require_number
@@ -72,7 +72,7 @@ Limits = Check | Limit | Guard | Sequence[Limit | Guard]
 Cause = Decision | Exception
 Block = AbstractAsyncContextManager[Decision]
 _Value = TypeVar("_Value")
-_Returned = _Value | Awaitable[_Value]
+_Returned: TypeAlias = _Value | Awaitable[_Value]
 _App = TypeVar("_App")
 _Client = TypeVar("_Client", bound=SyncClient | AsyncClient)
 
@@ -107,7 +107,7 @@ class Passage:
         # A quick 404 or 401 says as little for the backend's health as a quick crash does.
         error = _Unsuccessful() if failed or self.status >= 400 else None
         with suppress(Exception):  # a report never changes the outcome
-            await block.__aexit__(error and _Unsuccessful, error, None)
+            await block.__aexit__(type(error) if error else None, error, None)
 
 
 class Middleware(Generic[_App, _Client]):
@@ -175,18 +175,19 @@ class Middleware(Generic[_App, _Client]):
 
     async def _decide(self, raw: MutableMapping[str, Any]) -> Passage | Response:
         request = Request(raw)
-        chosen: object = self._limits
         if callable(self._limits):
             try:
-                chosen = await self._result(self._limits(request))
+                chosen: object = await self._result(self._limits(request))
+                if chosen == "exempt":
+                    self._count("exempt")
+                    return Passage()
+                check = _as_check(chosen)  # in here, as a generator raises only now
             except (ValueError, OverflowError) as error:  # as from `cost(int(header))`
                 self._count("invalid")
                 self._log("invalid", f"limits() raised {quoted(repr(error))} for {request!r}")
                 return await self._refuse(request, error, plain_response(400, {}))
-            if chosen == "exempt":
-                self._count("exempt")
-                return Passage()
-        check = _as_check(chosen)
+        else:
+            check = self._limits
 
         block = self._admit(check, self._timeout or self._default_timeout())
         try:

@@ -73,9 +73,10 @@ def test_parts_from_a_request_cannot_share_a_bucket(web):
     assert [web.ask(path).status for path in paths * 2] == [200] * 4 + [429] * 4
 
 
+@pytest.mark.parametrize("collect", [list, iter])
 @pytest.mark.parametrize("cost", ["65536", "-1", "lots", "inf"])
-def test_a_cost_out_of_range_is_400(web, cost):
-    web.wrap(lambda request: [TEN.cost(int(float(request.query)))])
+def test_a_cost_out_of_range_is_400(web, cost, collect):
+    web.wrap(lambda request: collect(TEN.cost(int(float(n))) for n in request.query.split()))
     assert web.ask(query=cost).status == 400
     assert (web.middleware.statistics().invalid, web.decisions) == (1, [])
 
