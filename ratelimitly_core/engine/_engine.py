@@ -84,6 +84,7 @@ class Engine:
         "_last_handle",
         "_last_scheduled_handle",
         "_last_sent_handle",
+        "_last_waiting_handle",
         "_max_queue_ms",
         "_max_queued",
         "_membership",
@@ -166,6 +167,7 @@ class Engine:
 
         self._last_handle = 0
         self._last_sent_handle = 0
+        self._last_waiting_handle = 0
         self._last_scheduled_handle = 0
         self._requests: dict[int, Request] = {}
         self._queue: OrderedDict[int, Request] = OrderedDict()
@@ -483,7 +485,7 @@ class Engine:
         membership = self._membership
         if membership is None:
             if not self._pacer.running:
-                self._fail_queue(RCLIENT_ERR_DNS)
+                self._fail_queue(RCLIENT_ERR_DNS, self._last_handle)
             self._keep_waiting(self._max_queued + window.initial_size)
             return
         if window.steered:
@@ -531,6 +533,7 @@ class Engine:
         self._keep_waiting(self._max_queued)
 
     def _keep_waiting(self, max_length: int) -> None:
+        self._last_waiting_handle = self._last_handle
         while len(self._queue) > max_length:
             self._fail(self._queue.popitem()[1], RCLIENT_ERR_NOMEM)
         if self._queue:
@@ -690,7 +693,8 @@ class Engine:
             self._pacer.bring_forward()
             if self._last_answer_ms <= request.started_ms:
                 # An outage. Trying the queue a window at a time would cost a horizon each.
-                self._fail_queue(RCLIENT_ERR_TIMEOUT)
+                # Requests made since the last `events` have not been held back, and get their try.
+                self._fail_queue(RCLIENT_ERR_TIMEOUT, self._last_waiting_handle)
         elif now_ms >= request.give_up_ms:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
         else:
@@ -741,9 +745,9 @@ class Engine:
         self._emit_no_decision(request.handle, status, request.state == IN_FLIGHT)
         self._end(request)
 
-    def _fail_queue(self, status: int) -> None:
-        for request in list(self._queue.values()):
-            self._fail(request, status)
+    def _fail_queue(self, status: int, last_handle: int) -> None:
+        while self._queue and (handle := next(iter(self._queue))) <= last_handle:
+            self._fail(self._queue[handle], status)
 
     def _emit_no_decision(self, handle: int, status: int, may_have_charged: bool) -> None:
         if status == RCLIENT_ERR_TIMEOUT:

@@ -1,0 +1,135 @@
+import copy
+import pickle
+from dataclasses import FrozenInstanceError
+from enum import IntEnum, StrEnum
+from uuid import UUID
+
+import pytest
+
+from ratelimitly_core import (
+    Guard,
+    Limit,
+    ServiceLatencyReport,
+    r_client_derive_bucket_id,
+    r_client_derive_latency_tracker_id,
+)
+
+API = Limit("api", "5/minute")
+
+
+def test_a_limit_shares_the_bucket_that_the_official_functions_name():
+    assert API.bucket_id == r_client_derive_bucket_id("api", 60_000, 5)
+    assert API.tokens_requested == 1
+
+
+def test_the_rate_is_part_of_the_bucket_but_its_spelling_is_not():
+    assert Limit("api", "5 per 60s") == API
+    assert Limit("api", "6/minute").bucket_id != API.bucket_id
+
+
+def test_per_follows_the_documented_rule():
+    name = b"api" + b"\xff\x03\0\0\0" + "né".encode() + b"\xff\x2c\x01\0\0" + b"x" * 300
+    assert API.per("né", b"x" * 300).bucket_id == r_client_derive_bucket_id(name, 60_000, 5)
+    assert API.per("a", "b") == API.per("a").per("b")
+
+
+def test_a_part_counts_as_its_text():
+    user = UUID(int=0xABC)
+    assert API.per(user) == API.per("00000000-0000-0000-0000-000000000abc")
+    same = 42, "42", b"42", IntEnum("Plan", {"A": 42}).A, StrEnum("Name", {"A": "42"}).A
+    assert {API.per(part) for part in same} == {API.per("42")}
+
+
+def test_users_text_cannot_name_another_bucket():
+    limits = [
+        API,
+        API.per(""),
+        API.per("", ""),
+        API.per("a:b", "c"),
+        API.per("a", "b:c"),
+        API.per("a"),
+        API.per("a\0"),
+        API.per("a", "b"),
+        API.per("ab"),
+        API.per(b"a\xff\x01\0\0\0b"),
+        API.per("\udcff"),
+        API.per("\udcfe"),
+        Limit("api\xff\x01\0\0\0a", "5/minute"),
+        Limit("apia", "5/minute"),
+    ]
+    assert len({limit.bucket_id for limit in limits}) == len(limits)
+
+
+@pytest.mark.parametrize("parts", [(), (None,), (True,), (1.5,), ("a", ["b"])])
+def test_per_refuses_parts_without_one_clear_spelling(parts):
+    with pytest.raises(TypeError, match=r"per\(\)"):
+        API.per(*parts)
+
+
+def test_cost_changes_the_tokens_of_a_copy_only():
+    for tokens in (0, 65_535):
+        assert API.cost(tokens).tokens_requested == tokens
+    assert API.cost(3).bucket_id == API.bucket_id
+    assert API.cost(3).per("a") == API.per("a").cost(3)
+    assert Limit("api", "5/minute") == API
+
+
+@pytest.mark.parametrize(
+    ("tokens", "error"),
+    [(-1, ValueError), (65_536, ValueError), (1.0, TypeError), (True, TypeError)],
+)
+def test_a_bad_cost_is_told_the_range(tokens, error):
+    with pytest.raises(error, match=r"^cost .* 0 to 65,535"):
+        API.cost(tokens)
+
+
+@pytest.mark.parametrize(("name", "error"), [(b"a", TypeError), ("\ud800", ValueError)])
+def test_a_name_is_valid_text(name, error):
+    with pytest.raises(error, match=r"^name "):
+        Limit(name, "1/s")
+    with pytest.raises(error, match=r"^name "):
+        Guard(name, 1)
+
+
+def test_a_repr_leaves_users_text_out():
+    assert repr(API) == "Limit('api', '5/minute')"
+    assert repr(API.per("token").cost(2)) == "Limit('api', '5/minute').per(...).cost(2)"
+
+
+@pytest.mark.parametrize("value", [API.per("a").cost(2), Guard("db", 50, ttl_ms=1)])
+def test_limits_and_guards_are_values(value):
+    assert len({value, copy.deepcopy(value), pickle.loads(pickle.dumps(value))}) == 1
+    with pytest.raises(FrozenInstanceError):
+        value.name = "other"
+
+
+def test_a_guards_settings_but_not_its_threshold_name_its_tracker():
+    default = r_client_derive_latency_tracker_id("db", 10_000, 100, 5)
+    assert Guard("db", 50).latency_tracker_id == Guard("db", 1).latency_tracker_id == default
+    guard = Guard("db", 50, ttl_ms=1, max_samples=3, min_sample_threshold=2)
+    assert guard.latency_tracker_id == r_client_derive_latency_tracker_id("db", 1, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("threshold_ms", 0), ("ttl_ms", 0), ("max_samples", 0), ("min_sample_threshold", 101)],
+)
+def test_a_guard_that_could_never_pass_or_never_trip_is_refused(field, value):
+    with pytest.raises(ValueError, match=f"^{field} must be from"):
+        Guard("db", **{"threshold_ms": 50, field: value})
+
+
+@pytest.mark.parametrize(("latency", "sent"), [(0, 0), (49.99, 49), (float("inf"), 2**32 - 1)])
+def test_a_sample_is_rounded_down_to_what_the_wire_holds(latency, sent):
+    guard = Guard("db", 50)
+    expected = ServiceLatencyReport(guard.latency_tracker_id, sent, 10_000, 100, 5)
+    assert guard.sample(latency) == expected
+
+
+@pytest.mark.parametrize(
+    ("latency", "error"),
+    [(-0.1, ValueError), (float("nan"), ValueError), ("1", TypeError), (True, TypeError)],
+)
+def test_a_sample_is_a_duration(latency, error):
+    with pytest.raises(error, match=r"^latency_ms must"):
+        Guard("db", 50).sample(latency)
