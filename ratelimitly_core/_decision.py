@@ -104,7 +104,9 @@ class Decision:
         for outcome in self.limits:
             limit = outcome.limit
             if not outcome.passed:
-                if max(1, limit.tokens_requested) > limit.rate_limit:
+                # Entries for one bucket add up.
+                same_bucket = (each for each in self._limits if each.bucket_id == limit.bucket_id)
+                if max(1, sum(each.tokens_requested for each in same_bucket)) > limit.rate_limit:
                     return None
                 waits_ms.append(limit.window_size_ms * min(1, outcome.deficit / limit.rate_limit))
         return max(waits_ms) / 1000 if waits_ms else None

@@ -42,8 +42,10 @@ class Denied(RateLimitlyError):
     def __str__(self) -> str:
         causes = ", ".join(repr(item) for item in self.decision.denied_by) or "the server"
         retry_after = self.decision.retry_after
-        advice = "" if retry_after is None else f"; try again in about {retry_after:.3g} s"
-        return f"denied by {causes}{advice}"
+        if retry_after is None:
+            return f"denied by {causes}"
+        seconds = f"{retry_after:,.0f}" if retry_after >= 100 else f"{max(retry_after, 0.001):.3g}"
+        return f"denied by {causes}; try again in about {seconds} s"
 
 
 class NoDecision(RateLimitlyError):
