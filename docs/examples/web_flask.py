@@ -4,19 +4,26 @@ gunicorn --workers 4 --worker-class gevent web_flask:app
 """
 
 import os
+from contextlib import suppress
 
 import gevent
 from flask import Flask, request
 from web_rules import POLICY, limits, on_unavailable
 
+from ratelimitly import NoDecision
 from ratelimitly.gevent import Client
 from ratelimitly.web import decision_of
 from ratelimitly.wsgi import RateLimitMiddleware
 
+# Each worker finds the servers before it serves, which is slow when all of them start at once.
+client = Client(policy=POLICY, dns_wait_ms=10_000)
+with suppress(NoDecision):  # an outage must not stop the start
+    client.warm_up()
+
 app = Flask(__name__)
 app.wsgi_app = RateLimitMiddleware(
     app.wsgi_app,
-    client=Client(policy=POLICY),
+    client=client,
     limits=limits,
     on_unavailable=on_unavailable,
     rate_headers=True,
