@@ -121,7 +121,6 @@ class Monitor:
             heappush(self._ticks_due, (call.give_up_ms, handle))
 
     def aborted(self, handle: int) -> int:
-        self._note("aborts")
         for call in self._open.values():
             if call.kind == "request" and not call.cancelled:
                 if call.rounds:
@@ -149,11 +148,16 @@ class Monitor:
 
     def received(self, data: bytes) -> None:
         call = self._on_wire.get(bytes(data[12:28]))
-        datagram = call and self._reader.open(data)
+        if not (call and call.rounds):
+            return
+        datagram = self._reader.open(data)
         reply = datagram and read_reply(datagram)
-        if call and call.rounds and reply:
+        flaw = call.rounds.flaw(reply) if reply else "it is damaged or not authentic"
+        if reply and not flaw:
             call.rounds.receive(reply)
             self._touch(call)
+        else:
+            self._note(f"drops a reply to #{call.handle}: {flaw}")
 
     def ticked(self) -> None:
         while self._next_tick_ms() <= self._now_ms:

@@ -156,8 +156,7 @@ class Rounds:
         return {each for each in self._places if each[0] not in self._replies}
 
     def receive(self, reply: RateLimitResult) -> None:
-        if not self._is_valid(reply):
-            return
+        """Take a reply that has no `flaw`."""
         self._replies.setdefault(reply.server_id, reply)
         if self.outcome is None and (
             self.anonymous or self._round > 0 or reply.server_id == min(self._server_ids)  # type: ignore[type-var]
@@ -195,10 +194,13 @@ class Rounds:
         self.outcome = Outcome(RCLIENT_OK, reply)
         self._send_owed = self._policy.completion_delivery
 
-    def _is_valid(self, reply: RateLimitResult) -> bool:
+    def flaw(self, reply: RateLimitResult) -> str | None:
+        """Why a well-formed reply is not valid for this request, if it isn't."""
         if not self.anonymous and reply.server_id not in self._server_ids:
-            return False
-        return not reply.success or (
+            return "the server's id is unknown"
+        if reply.success and not (
             {each.bucket_id for each in reply.resources}.issuperset(self._buckets)
             and {each.latency_tracker_id for each in reply.guards}.issuperset(self._trackers)
-        )
+        ):
+            return "the grant is incomplete"
+        return None

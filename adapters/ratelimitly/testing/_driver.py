@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable
 from functools import lru_cache
+from textwrap import shorten
 from typing import Any, cast
 
 from ratelimitly_core import RequestPolicy, encode_auth_key
@@ -77,13 +78,15 @@ class SimulatedDriver(Driver):
         self._alarm = self.host._at(deadline_ms, self.on_timer)
 
     def run_soon(self, callback: Callable[[], None]) -> None:
-        self.host._at(self.scheduler.now_ms, callback)
+        # Else collecting a closed client would add a step to the run, at no fixed moment.
+        if not self.released:
+            self.host._at(self.scheduler.now_ms, callback)
 
     def run_in_worker(self, work: Callable[[], None]) -> None:
         self.host._at(self.now_ms() + self.host._lookup_ms, work)
 
     def log(self, line: str) -> None:
-        self.host._note(f"logs: {line}")
+        self.host._note(f"logs: {shorten(line, 50, placeholder=' ...')}")
 
 
 class SimulatedBase(BaseClient[Any]):
@@ -124,5 +127,6 @@ class SimulatedBase(BaseClient[Any]):
             self._simulation.timeline._attach(error)
 
     def _assert_idle(self) -> None:
-        if isinstance(self._session.engine, CheckedEngine):
+        # Without a driver there was no call, and nobody takes the event that ends the close.
+        if self._session.driver and isinstance(self._session.engine, CheckedEngine):
             self._session.engine.assert_idle()

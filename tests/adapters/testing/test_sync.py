@@ -140,6 +140,17 @@ def test_it_follows_steering_advice():
         assert client.statistics().port_changes == 3
 
 
+@pytest.mark.parametrize("calls", [0, 1])
+@pytest.mark.parametrize("close_early", [False, True])
+def test_it_closes_used_or_not(calls, close_early):
+    with SimulatedClient() as client:
+        assert all(client.check(API) for _ in range(calls))
+        if close_early:
+            client.close()
+    with pytest.raises(ClientClosed):
+        client.check(API)
+
+
 def test_a_failure_carries_the_timeline():
     with pytest.raises(AssertionError) as failure, SimulatedClient() as client:
         assert client.check(API.cost(3))

@@ -68,7 +68,11 @@ def test_a_grant_must_name_everything_but_a_denial_need_not():
     assert answer(engine, send, 9) == []
     [done] = answer(engine, send, 1, guards=[], resources=[(API, 2, 1)])
     assert not done.result.success
-    assert "ends #1: denied by server 1" in str(engine.timeline)
+    assert [entry.text for entry in engine.timeline][-3:] == [
+        "drops a reply to #1: the grant is incomplete",
+        "drops a reply to #1: the server's id is unknown",
+        "ends #1: denied by server 1",
+    ]
 
 
 def test_without_ids_any_server_decides():
