@@ -191,10 +191,9 @@ class SinkWriterMachine(Generic[T]):
             except Exception as second:
                 error.add_note(f"The strategy also raised {_describe(second)}")
         if self._on_undelivered is not None and error.undelivered_records:
-            try:
-                self._hand_back(self.snapshot(), reason, cause)
-            except Exception as second:
-                error.add_note(f"on_undelivered also raised {_describe(second)}")
+            refusal = self._hand_back(self.snapshot(), reason, cause)
+            if refusal is not None:
+                error.add_note(f"on_undelivered also raised {_describe(refusal)}")
             else:
                 self._buffer = Buffer()
                 error.undelivered_records = []
@@ -243,15 +242,14 @@ class SinkWriterMachine(Generic[T]):
 
     def _start_batch(self, now_ms: float) -> bool:
         granted, self._granted = self._granted, 0
-        size = self._sendable(now_ms, is_due=bool(granted or self._quota_fits))
+        size = self._sendable(now_ms, quota=granted or self._quota_fits)
         if not size:
             return False
         if self._needs_grants and not granted:
-            self._asked, self._quota_fits = min(size, self._quota_fits or size), 0
+            self._asked, self._quota_fits = size, 0
             self._events.append(AskQuota(self._asked))
             return False
 
-        size = min(size, granted or size)
         self._strategy.register_in_flight_request(RequestInfo(size), now_ms)
         batch_id, entries = next(self._batch_ids), list(itertools.islice(self._buffer.ready, size))
         self._batches[batch_id] = _Batch(entries, now_ms)
@@ -259,8 +257,11 @@ class SinkWriterMachine(Generic[T]):
         self._events.append(SendBatch(batch_id, [entry.record for entry in entries]))
         return True
 
-    def _sendable(self, now_ms: float, is_due: bool) -> int:
-        """The size of the batch to send now; or 0, having noted what to wait for."""
+    def _sendable(self, now_ms: float, quota: int) -> int:
+        """The size of the batch to send now; or 0, having noted what to wait for.
+
+        A `quota` above 0 is what the last answer allows for a batch that was already due.
+        """
         config, buffer, strategy = self._config, self._buffer, self._strategy
         self._wake_ms = self._wake_records = self._wake_bytes = math.inf
         if not buffer.ready:
@@ -272,11 +273,11 @@ class SinkWriterMachine(Generic[T]):
             self._wake_ms = self._paused_until_ms
             return 0
 
-        limit = min(self._max_records, max(1, strategy.get_max_batch_size(now_ms)))
+        limit = min(quota or self._max_records, max(1, strategy.get_max_batch_size(now_ms)))
         head = buffer.ready[0]
         due_ms = head.written_ms + config.max_time_in_buffer_ms
         if not (
-            is_due
+            quota
             or len(buffer.ready) >= limit
             or buffer.ready_bytes >= config.max_batch_size_in_bytes
             or now_ms >= due_ms
@@ -331,12 +332,12 @@ class SinkWriterMachine(Generic[T]):
             reason = f"{len(spent)} records failed max_attempts ({max_attempts}) times; last, {why}"
         retries, fatal = failed, bool(spent)
         if spent and self._on_undelivered is not None:
-            try:
-                self._hand_back([entry.record for entry in spent], reason, cause)
+            refusal = self._hand_back([entry.record for entry in spent], reason, cause)
+            if refusal is None:
                 retries, fatal = [entry for entry in failed if entry.attempts < max_attempts], False
-            except Exception as error:
-                self._on_undelivered = None
-                reason, cause = f"{reason}; then on_undelivered raised {_describe(error)}", error
+            else:
+                self._on_undelivered, cause = None, refusal
+                reason += f"; then on_undelivered raised {_describe(refusal)}"
         if retries:
             attempts = max(entry.attempts for entry in retries)
             self._buffer.back_off(retries, size, now_ms + self._backoff_ms(attempts))
@@ -352,14 +353,23 @@ class SinkWriterMachine(Generic[T]):
         if fatal:
             self.stop(reason, cause=cause, now_ms=now_ms)
 
-    def _hand_back(self, records: list[T], reason: str, cause: BaseException | None) -> None:
+    def _hand_back(
+        self, records: list[T], reason: str, cause: BaseException | None
+    ) -> BaseException | None:
+        """Give the records to `on_undelivered`. If it didn't take them, returns why."""
         assert self._on_undelivered is not None
         count = len(records)
-        outcome = self._on_undelivered(records, _error(reason, records, cause))
+        try:
+            outcome = self._on_undelivered(records, _error(reason, records, cause))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # SystemExit would end a driver's thread, unseen
+            return error
         if inspect.iscoroutine(outcome):  # it has not run, so nobody has the records yet
             outcome.close()
-            raise TypeError("on_undelivered must be a plain function, not an async one")
+            return TypeError("on_undelivered must be a plain function, not an async one")
         self._handed_back += count
+        return None
 
     def _backoff_ms(self, attempts: int) -> float:
         longest_ms = self._config.retry_backoff_ms * 2.0 ** min(attempts - 1, 64)

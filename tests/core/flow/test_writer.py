@@ -355,6 +355,14 @@ class TestQuota:
         assert waits_ms[:3] == [100, 200, 400]
         assert bench.machine.error is None
 
+    def test_records_written_during_the_question_do_not_waste_the_grant(self):
+        bench = Bench(max_in_flight_requests=2, machine={"quota_records": 10}).write(range(5))
+        bench.run_until(1000)
+        self.grant(bench)
+        bench.write(range(5, 8)).run_until(2000)
+        self.grant(bench.write(range(8, 14)))  # the window has room for the 3, but not for 9
+        assert (bench.asked, bench.batches[1:]) == ([5, 3], [[5, 6, 7]])
+
     def test_a_grant_that_cannot_be_used_at_once_lapses(self, bench):
         self.grant(bench)
         bench.write(range(12, 16))
