@@ -2,9 +2,19 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
+
+
+class _Event(asyncio.Event):
+    on_set: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        if self.on_set is not None and not self.is_set():
+            self.on_set()
+        super().set()
 
 
 class AsyncioRuntime:
@@ -15,12 +25,24 @@ class AsyncioRuntime:
         # Jobs must not inherit the context of whichever task happened to fill a batch.
         self._context = contextvars.copy_context()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
 
     def now_ms(self) -> float:
         return self._loop.time() * 1000
 
-    def new_event(self) -> asyncio.Event:
-        return asyncio.Event()
+    def new_event(self) -> _Event:
+        return _Event()
+
+    def keep_time(self, waits: Iterator[tuple[Any, float | None]]) -> None:
+        """Callbacks, not a task: programs often cancel all other tasks, and then drain."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if step := next(waits, None):
+            alarm, seconds = step
+            alarm.on_set = partial(
+                self._loop.call_soon, self.keep_time, waits, context=self._context.copy()
+            )
+            self._timer = None if seconds is None else self._loop.call_later(seconds, alarm.set)
 
     async def wait(self, event: asyncio.Event | None, timeout: float | None) -> None:
         if event is None:

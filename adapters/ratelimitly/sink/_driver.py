@@ -1,5 +1,7 @@
 """Joins the writer's state machine to a runtime. All four runtimes share it."""
 
+import inspect
+import itertools
 import math
 import random
 from collections import OrderedDict
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 # Some loops round timers to a millisecond, and would spin on anything shorter.
 _MIN_SLEEP = 0.001
+_MAX_SLEEP = 86_400  # locks and timers overflow on huge timeouts
 
 
 class Event(Protocol):
@@ -112,23 +115,24 @@ class Driver(Generic[T]):
     def write(self, record: T, timeout: float | None = None) -> Waits:
         self._check_open()
         deadline_ms = self._deadline_ms(timeout)
-        while True:
-            with self._lock:
-                self._check_open()
-                if self.write_now(record):
-                    return
-                left = self._seconds_until(deadline_ms, "the buffer stayed full")
-                event = self._runtime.new_event()
-                self._writers[event] = None
-            try:
-                yield event, left
-            except GeneratorExit:  # cancelled, perhaps just after being given a turn
+        try:
+            while True:
                 with self._lock:
-                    self._writers.pop(event, None)
-                    self._wake_waiters()
-                raise
+                    self._check_open()
+                    if self.write_now(record):
+                        return
+                    left = self._seconds_until(deadline_ms, "the buffer stayed full")
+                    event = self._runtime.new_event()
+                    self._writers[event] = None
+                try:
+                    yield event, left
+                finally:
+                    with self._lock:
+                        self._writers.pop(event, None)
+        except BaseException:  # cancelled, or a bad record: pass on a turn that it was given
             with self._lock:
-                self._writers.pop(event, None)
+                self._wake_waiters()
+            raise
 
     def flush(self, timeout: float | None = None, *, closing: bool = False) -> Waits:
         with self._lock:
@@ -182,7 +186,7 @@ class Driver(Generic[T]):
                 alarm = self._alarm = self._runtime.new_event()
                 self._alarm_ms = math.inf if deadline_ms is None else deadline_ms
             seconds = None if deadline_ms is None else (deadline_ms - now_ms) / 1000
-            yield alarm, None if seconds is None else min(max(_MIN_SLEEP, seconds), 86_400)
+            yield alarm, None if seconds is None else min(max(_MIN_SLEEP, seconds), _MAX_SLEEP)
 
     def close(self, error: BaseException | None) -> None:
         """Stop, and hand back whatever `error` kept from being delivered."""
@@ -193,11 +197,15 @@ class Driver(Generic[T]):
             records = self._machine.snapshot()
         if error is None or not records:
             return
-        if not isinstance(error, SinkError):
-            # A cancel scope swallows its exception, so that alone could go unseen.
-            logger.warning("a sink writer %s; its snapshot() has %d records", why, len(records))
-        if not hasattr(error, "undelivered_records"):
-            with suppress(AttributeError):  # a frozen exception
+        if isinstance(error, SinkError) and _same_objects(error.undelivered_records, records):
+            return
+        # A cancel scope swallows its exception, so that alone could go unseen.
+        message = f"a sink writer {why}; its snapshot() has {len(records)} records"
+        logger.warning("%s", message)
+        with suppress(AttributeError):  # a frozen exception
+            if hasattr(error, "undelivered_records"):  # those of another writer
+                error.add_note(message)
+            else:
                 error.undelivered_records = records  # type: ignore[attr-defined]
 
     def _check_open(self, *, writing: bool = True) -> None:
@@ -217,8 +225,10 @@ class Driver(Generic[T]):
                 raise RuntimeError("the writer is closed: write inside its `with` block")
 
     def _deadline_ms(self, timeout: float | None) -> float | None:
-        if timeout is None or timeout == math.inf:
+        if timeout is None:
             return None
+        if not isinstance(timeout, int | float):
+            raise TypeError(f"timeout must be seconds, or None, not {type(timeout).__name__}")
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout}")
         return self._runtime.now_ms() + 1000 * timeout
@@ -229,7 +239,7 @@ class Driver(Generic[T]):
         seconds = (deadline_ms - self._runtime.now_ms()) / 1000
         if seconds <= 0:
             raise TimeoutError(f"{problem} when the timeout passed; the writer carries on")
-        return seconds
+        return min(seconds, _MAX_SLEEP)
 
     @contextmanager
     def _input(self) -> Iterator[float]:
@@ -261,7 +271,7 @@ class Driver(Generic[T]):
     def _act(self, now_ms: float) -> None:
         for event in self._machine.events(now_ms=now_ms):
             if isinstance(event, SendBatch):
-                call = partial(self._send, event.records)
+                call = partial(self._call_send, event.records)
                 job = partial(self._run, call, partial(self._sent, event.batch_id))
                 self._cancel[event.batch_id] = self._runtime.spawn(job)
             elif isinstance(event, AskQuota):
@@ -270,6 +280,14 @@ class Driver(Generic[T]):
                 self._runtime.spawn(partial(self._run, ask, partial(self._decided, event.records)))
             elif cancel := self._cancel.pop(event.batch_id, None):
                 cancel()
+
+    def _call_send(self, records: list[T]) -> Any:
+        most = len(records) + 1
+        answer = self._send(records)
+        # A generator does its sending as it is read: here, under the timeout and outside the lock.
+        if isinstance(answer, Iterator) and not inspect.isawaitable(answer):
+            return list(itertools.islice(answer, most))
+        return answer
 
     def _wake_waiters(self) -> None:
         machine = self._machine
@@ -319,3 +337,7 @@ class Driver(Generic[T]):
                 machine.grant()
             else:
                 machine.deny(now_ms=now_ms)
+
+
+def _same_objects(first: list[Any], second: list[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))

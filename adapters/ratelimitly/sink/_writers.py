@@ -72,12 +72,14 @@ class AsyncSinkWriter(_Writer[T]):
             from ._trio import TrioRuntime
 
             self._runtime = await TrioRuntime.start()
+            self._driver.open(self._runtime, self._run)
+            self._runtime.spawn(partial(self._wait, self._driver.keep_time()))
         else:
             from ._asyncio import AsyncioRuntime
 
-            self._runtime = AsyncioRuntime()
-        self._driver.open(self._runtime, self._run)
-        self._runtime.spawn(partial(self._wait, self._driver.keep_time()))
+            self._runtime = runtime = AsyncioRuntime()
+            self._driver.open(runtime, self._run)
+            runtime.keep_time(self._driver.keep_time())
         self._writes_until_yield = self._writes_per_yield
         return self
 

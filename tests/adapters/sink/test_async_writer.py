@@ -85,6 +85,27 @@ async def test_write_waits_only_while_the_buffer_is_full():
     assert sorted(destination.records) == list(range(400))
 
 
+async def test_waiting_writers_with_bad_records_pass_their_turn_on():
+    destination = Destination(is_open=False)
+    config = configuration(max_batch_size=1, max_buffered_requests=2)
+
+    async def write_oversized():
+        with pytest.raises(ValueError, match="max_record_size_in_bytes"):
+            await writer.write("x" * 99)
+
+    with anyio.fail_after(10):
+        async with AsyncSinkWriter(destination, config) as writer:
+            await write_all(writer, "abc")
+            async with anyio.create_task_group() as tasks:
+                for _ in range(20):
+                    tasks.start_soon(write_oversized)
+                await anyio.wait_all_tasks_blocked()
+                tasks.start_soon(writer.write, "d")
+                await anyio.wait_all_tasks_blocked()
+                destination.gate.set()
+    assert destination.records == list("abcd")
+
+
 async def test_a_busy_producer_lets_other_tasks_run():
     destination = Destination()
     async with writer_for(destination, max_buffered_requests=10**6) as writer:
@@ -244,6 +265,24 @@ def test_a_send_that_is_cancelled_from_elsewhere_is_fatal_on_asyncio():
 
     with pytest.raises(SinkError, match="CancelledError"):
         asyncio.run(main())
+
+
+def test_a_shutdown_that_cancels_every_other_task_leaves_the_timer_running():
+    calls = []
+
+    async def send(batch):
+        calls.append(batch)
+        return batch if len(calls) == 1 else None
+
+    async def main():
+        async with asyncio.timeout(10), writer_for(send) as writer:
+            await asyncio.sleep(0)
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            await writer.write(1)
+
+    asyncio.run(main())
+    assert calls == [[1], [1]]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """SinkWriter on threads and on gevent."""
 
+import itertools
 import subprocess
 import sys
 import threading
@@ -97,9 +98,18 @@ def test_write_and_flush_time_out_and_the_writer_carries_on(runtime):
             writer.flush(timeout=0.01)
         with pytest.raises(ValueError, match="timeout"):
             writer.flush(timeout=-1)
+        with pytest.raises(TypeError, match="timeout"):
+            writer.flush(timeout="1")
         assert writer.snapshot() == list(range(110))
         runtime.gate.set()
     assert writer.statistics().delivered == 110
+
+
+def test_a_huge_timeout_just_waits(runtime):
+    with runtime.writer(lambda batch: runtime.sleep(0.02)) as writer:
+        writer.write(1)
+        writer.flush(timeout=1e300)
+        assert writer.snapshot() == []
 
 
 def test_a_hung_send_does_not_hold_up_the_exit(runtime):
@@ -153,6 +163,53 @@ def test_a_callback_that_writes_gets_an_error_not_a_deadlock(runtime):
     with pytest.raises(SinkError, match="own callbacks") as caught, writer:
         writer.write(1)
     assert caught.value.undelivered_records == [1]
+
+
+@pytest.mark.parametrize("error", [SystemExit(1), gevent.Timeout()])
+def test_any_exception_from_the_callback_stops_the_writer(runtime, error):
+    def take(records, _):
+        raise error
+
+    with pytest.raises(SinkError) as caught, runtime.writer(list, take, max_attempts=1) as writer:
+        writer.write(1)
+        writer.flush(timeout=10)
+    assert (caught.value.__cause__, caught.value.undelivered_records) == (error, [1])
+
+
+def test_a_lazy_answer_is_worked_out_as_part_of_the_request(runtime):
+    calls = []
+
+    def send(batch):
+        calls.append(batch)
+        if len(calls) == 1:
+            raise ConnectionResetError
+        if len(calls) == 2:
+            runtime.gate.wait(10)
+        if len(calls) == 3:
+            yield batch[1]
+
+    with runtime.writer(send, retry_on=(OSError,), request_timeout_ms=300) as writer:
+        writer.restore([1, 2])
+    assert calls == [[1, 2], [1, 2], [1, 2], [2]]
+
+
+def test_an_endless_answer_is_refused(runtime):
+    with (
+        pytest.raises(SinkError, match="more copies"),
+        runtime.writer(itertools.cycle) as writer,
+    ):
+        writer.write(1)
+
+
+def test_records_that_another_writers_error_cannot_carry_are_pointed_out(runtime, caplog):
+    outer, inner = runtime.writer(runtime.hang), runtime.writer(lambda batch: 1 / 0)
+    with pytest.raises(SinkError) as caught, outer, inner:
+        outer.restore([1, 2])
+        inner.write(3)
+    assert (caught.value.undelivered_records, outer.snapshot()) == ([3], [1, 2])
+    (note,) = caught.value.__notes__
+    assert "snapshot() has 2 records" in note
+    assert caplog.messages == [note]
 
 
 def test_closing_releases_a_waiting_writer(runtime):
