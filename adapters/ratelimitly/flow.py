@@ -14,6 +14,7 @@ from ratelimitly_core import (
     NoDecision,
 )
 from ratelimitly_core.flow import RateLimitingStrategy, RequestInfo, ResultInfo
+from ratelimitly_core.flow._composition import end_wait
 from ratelimitly_core.wire._client import Guards, Label, Resources
 
 from ._async import AsyncBase
@@ -50,6 +51,7 @@ class _Gate:
     def enter(self, now_ms: float) -> bool:
         with self._lock:
             if self._strategy.should_block(_ONE_REQUEST, now_ms):
+                end_wait(self._strategy)
                 return False
             self._strategy.register_in_flight_request(_ONE_REQUEST, now_ms)
             return True

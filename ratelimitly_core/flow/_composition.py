@@ -132,6 +132,16 @@ def innermost(strategy: RateLimitingStrategy) -> Iterator[RateLimitingStrategy]:
         yield strategy
 
 
+def end_wait(strategy: RateLimitingStrategy) -> None:
+    """The blocked request has given up, so the next one that is blocked counts in the metrics."""
+    if isinstance(strategy, MultiTierRateLimitingStrategy):
+        for tier in strategy._tiers:
+            end_wait(tier)
+    elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
+        strategy._wait_is_counted = False
+        end_wait(strategy._delegate)
+
+
 _ENVIRONMENTS: dict[str, Callable[[], RateLimitingStrategy]] = {
     "production": lambda: MultiTierRateLimitingStrategy(
         CongestionControlRateLimitingStrategy(100, 50, AIMDScalingStrategy(2000, 5, 0.7)),

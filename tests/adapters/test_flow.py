@@ -9,10 +9,13 @@ from ratelimitly_core.flow import (
     AIMDScalingStrategy,
     CircuitBreakerRateLimitingStrategy,
     CongestionControlRateLimitingStrategy,
+    MetricsEnabledRateLimitingStrategy,
+    MultiTierRateLimitingStrategy,
     State,
 )
 from ratelimitly_core.testing import Partition
 from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
+from tests.core.flow.helpers import RecordedMetrics
 
 API = Limit("api", "1000/second")
 
@@ -46,6 +49,16 @@ def test_a_breaker_makes_an_outage_instant_and_recovers_by_itself():
         assert all(client.check(API) for _ in range(5))
     with pytest.raises(ClientClosed):
         inner.check(API)
+
+
+def test_metrics_count_every_call_that_is_held_back():
+    metrics = RecordedMetrics()
+    measured = MetricsEnabledRateLimitingStrategy(breaker(), metrics)
+    strategy = MultiTierRateLimitingStrategy(one_at_a_time(), measured)
+    with FlowControlledClient(sync_client(Partition()), strategy) as client:
+        for _ in range(10):
+            client.check_rate_limit([API])
+    assert metrics.counters == {"requests_allowed": 3, "requests_blocked": 7}
 
 
 def test_denials_and_bad_arguments_are_not_failures():
