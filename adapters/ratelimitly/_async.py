@@ -78,6 +78,7 @@ class AsyncBase(BaseClient[AsyncDriver], AsyncClient):
         try:
             outcome = await self._request(resources, guards, metrics_label, None)
         except (TypeError, ValueError) as error:
+            await self._driver().checkpoint()
             return self._refuse(error), None
         return outcome.status, outcome.result
 
@@ -85,6 +86,7 @@ class AsyncBase(BaseClient[AsyncDriver], AsyncClient):
         try:
             return (await self._driver().call(start_report(reports))).status
         except (TypeError, ValueError) as error:
+            await self._driver().checkpoint()
             return self._refuse(error)
 
     async def aclose(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ratelimitly_core import (
     RCLIENT_ERR_CONFIG,
+    RCLIENT_ERR_TIMEOUT,
     ChangePort,
     Complete,
     Engine,
@@ -149,9 +150,10 @@ class Driver(ABC):
                 if type(event) is Complete:
                     if event.status and event.status != RCLIENT_ERR_CONFIG:
                         self.warn(event.status, f"no decision: {event.error()}")
-                    wake = self.waiters.pop(event.handle, None)
+                    wake = self.waiters.get(event.handle)
                     if wake is not None:
                         wake(event)
+                        del self.waiters[event.handle]  # last, or an interrupt could strand it
                 elif type(event) is Send:
                     self._send(event, now_ms)
                 elif isinstance(event, Resolve):
@@ -335,6 +337,16 @@ class SyncDriver(Driver):
     def wait_for(self, signal: Any, seconds: float) -> None:
         """Sleep until the signal is set, or for `seconds`."""
         signal.wait(seconds)
+
+    def start_afresh(self) -> None:
+        """An exception from a signal handler has caught the engine half-way through a step."""
+        self.session.replace_engine()
+        self.engine = self.session.engine
+        self.lookup_running = False
+        self.armed_ms = inf
+        self.arm(inf)
+        self.fail_waiters(RCLIENT_ERR_TIMEOUT)
+        self.close_all_sockets()
 
 
 class AsyncDriver(Driver):

@@ -8,11 +8,14 @@ from types import FrameType
 _Handler = Callable[[int, FrameType | None], object]
 
 
-class InterruptSafeLock:
-    """While the main thread holds the lock, SIGINT is put off until it lets go."""
+class InterruptShield:
+    """While the main thread is inside, SIGINT is put off until it leaves.
 
-    def __init__(self, lock: "threading.Lock") -> None:
-        self._lock = lock
+    It takes no lock itself: another signal's handler can raise anywhere in Python code, which
+    would leave the lock held.
+    """
+
+    def __init__(self) -> None:
         self._main_thread = threading.main_thread().ident
         self._handler: _Handler | None = None
         self._interrupted = False
@@ -20,24 +23,20 @@ class InterruptSafeLock:
     def __enter__(self) -> None:
         if threading.get_ident() == self._main_thread:
             self._put_off_interrupts()
-        try:
-            self._lock.acquire()
-        except BaseException:  # from another signal's handler
-            self._allow_interrupts()
-            raise
 
     def __exit__(self, *exc_info: object) -> None:
-        self._lock.release()
         self._allow_interrupts()
 
     def _put_off_interrupts(self) -> None:
         handler = signal.getsignal(signal.SIGINT)
-        if callable(handler):
+        if handler == self._note_interrupt:
+            return  # the last exit was cut short, so the next one makes up for it
+        self._handler = handler if callable(handler) else None
+        if self._handler is not None:
             try:
                 signal.signal(signal.SIGINT, self._note_interrupt)
             except ValueError:  # not the main interpreter, which alone gets signals
-                return
-            self._handler = handler
+                self._handler = None
 
     def _note_interrupt(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True
@@ -45,7 +44,6 @@ class InterruptSafeLock:
     def _allow_interrupts(self) -> None:
         handler = self._handler
         if handler is not None and threading.get_ident() == self._main_thread:
-            self._handler = None
             signal.signal(signal.SIGINT, handler)
             if self._interrupted:
                 self._interrupted = False

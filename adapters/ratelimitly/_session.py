@@ -101,7 +101,9 @@ class Session:
                 if old is not None:
                     old.retire()
                 self.driver = make_driver(self)
-                if old is not None and old.pid == pid and old.lookup_running:
+                if self.closed:  # the old driver may not have lived to act on that
+                    self.driver.abort_from_any_thread()
+                elif old is not None and old.pid == pid and old.lookup_running:
                     self.driver.start_lookup()
             driver: AnyDriver = self.driver
         return driver
@@ -130,6 +132,8 @@ class Session:
             found = look_up(self.dns_srv, self._dns_server)
         except Exception as error:
             return error
+        except BaseException as error:  # unreported, it would end lookups for good
+            return LookupFailed(f"the resolver raised {error!r}")
         if found.endpoints:
             return found.endpoints
         reasons = "; ".join(f"{target}: {reason}" for target, reason in found.skipped[:3])

@@ -9,6 +9,7 @@ from ratelimitly_core import (
     Guard,
     Limit,
     RateLimitResult,
+    SendFailed,
     ServiceLatencyReport,
 )
 from ratelimitly_core.wire._client import Guards, Label, Resources
@@ -67,7 +68,10 @@ class SyncBase(BaseClient[SyncDriver], SyncClient):
         return Admission(self, limits, label, timeout)
 
     def report(self, guard: Guard, latency_ms: float) -> bool:
-        return not self._driver().call(start_sample(guard, latency_ms)).status
+        try:
+            return not self._driver().call(start_sample(guard, latency_ms)).status
+        except SendFailed:
+            return False
 
     def warm_up(self) -> None:
         outcome = self._driver().call(start_warm_up)
@@ -84,6 +88,8 @@ class SyncBase(BaseClient[SyncDriver], SyncClient):
             outcome = self._request(resources, guards, metrics_label, None)
         except (TypeError, ValueError) as error:
             return self._refuse(error), None
+        except SendFailed as error:
+            return error.status, None
         return outcome.status, outcome.result
 
     def report_latency(self, reports: Iterable[ServiceLatencyReport]) -> int:
@@ -91,6 +97,8 @@ class SyncBase(BaseClient[SyncDriver], SyncClient):
             return self._driver().call(start_report(reports)).status
         except (TypeError, ValueError) as error:
             return self._refuse(error)
+        except SendFailed as error:
+            return error.status
 
     def __enter__(self) -> Self:
         return self

@@ -2,10 +2,8 @@
 
 import socket
 import threading
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from math import inf
+from contextlib import AbstractContextManager, suppress
 from os import getpid
 from time import monotonic
 from types import MethodType
@@ -13,7 +11,7 @@ from types import MethodType
 from ratelimitly_core import RCLIENT_ERR_TIMEOUT, Complete
 
 from ._driver import Start, SyncDriver
-from ._interrupts import InterruptSafeLock
+from ._interrupts import InterruptShield
 from ._polling import Poller
 from ._session import Session
 
@@ -31,14 +29,16 @@ class ThreadDriver(SyncDriver):
         # Looked up now and not on import, as gevent may have patched them since.
         self._socket_class = socket.socket
         self._lock = threading.Lock()
-        self._exclusive: AbstractContextManager[object] = self._lock
+        # A lone caller needs no shield, and a spare lock is the cheapest thing to enter instead.
+        self._shield: AbstractContextManager[object] = threading.Lock()
         self._poller = Poller()
         self._poll = self._poller.poll
         self._watched = self._poller.sockets
         self._reader: _Caller | None = None
         self._followers: dict[int, tuple[_Caller, threading.Lock]] = {}
         self._poll_is_stale = False
-        self._caretaker_running = False
+        self._caretaker_gate: threading.Lock | None = None
+        self._log_lines: list[str] = []
 
     def is_current(self) -> bool:
         return self.pid == getpid() and (socket.socket is self._socket_class or bool(self.waiters))
@@ -46,20 +46,22 @@ class ThreadDriver(SyncDriver):
     def call(self, start: Start) -> Complete:
         caller: _Caller = []
         try:
-            with self._exclusive:
+            with self._shield, self._lock:
                 try:
                     handle = self.begin(start, caller.append)
+                    gate = None
+                    if self._reader is None:
+                        self._reader = caller
+                        self.armed_ms = self.engine.tick_by_ms
+                    else:
+                        gate = self._follow(caller, handle)
                 except (TypeError, ValueError):
                     raise  # bad arguments, which leave the engine as it was
                 except BaseException:
-                    self._start_afresh()
+                    # So does whatever a caller's own iterable raises.
+                    if self.engine.has_events or caller or self._handles_of(caller):
+                        self.start_afresh()
                     raise
-                gate = None
-                if self._reader is None:
-                    self._reader = caller
-                    self.armed_ms = self.engine.tick_by_ms
-                else:
-                    gate = self._follow(caller, handle)
             if gate is not None:
                 gate.acquire()
             while not caller:
@@ -69,7 +71,7 @@ class ThreadDriver(SyncDriver):
                 elif timeout_ms > _LONGEST_POLL_MS:
                     timeout_ms = _LONGEST_POLL_MS
                 ready = self._poll(timeout_ms)
-                with self._exclusive:
+                with self._shield, self._lock:
                     try:
                         for descriptor, _ in ready:
                             if sock := self._watched.get(descriptor):
@@ -78,30 +80,33 @@ class ThreadDriver(SyncDriver):
                                 self._poller.clear_nudges()
                         if not (ready and timeout_ms):
                             self.on_timer()
+                        if caller:
+                            self._hand_over()
                     except BaseException:
-                        self._start_afresh()
+                        self.start_afresh()
                         raise
-                    if caller:
-                        self._hand_over()
             if self._reader is caller:  # its call ended before it ever polled
                 self._leave(caller)
         except BaseException:
             self._leave(caller)
             raise
+        if self._log_lines:
+            self._write_log()
         return caller[0]
 
     def _follow(self, caller: _Caller, handle: int) -> "threading.Lock | None":
-        if self._exclusive is self._lock:
+        if not isinstance(self._shield, InterruptShield):
             # From now on there are other callers for a KeyboardInterrupt to disturb.
-            self._exclusive = InterruptSafeLock(self._lock)
+            self._shield = InterruptShield()
         self._nudge_reader()
         if caller:
             return None
 
         def wake(caller: _Caller, outcome: Complete) -> None:
             caller.append(outcome)
-            if self._followers.pop(handle, None):
+            if handle in self._followers:
                 gate.release()
+                del self._followers[handle]  # last, so that `start_afresh` finds every sleeper
 
         gate = threading.Lock()
         gate.acquire()
@@ -112,26 +117,36 @@ class ThreadDriver(SyncDriver):
     def _hand_over(self) -> None:
         if self._followers:
             # The newest follower will wait longest, so there are fewest hand-overs.
-            _, (self._reader, gate) = self._followers.popitem()
+            handle = next(reversed(self._followers))
+            self._reader, gate = self._followers[handle]
             gate.release()
+            del self._followers[handle]
             return
         self._reader = None
         if self.released:
             self._poller.close()
+            _open(self._caretaker_gate)
         elif self.session.report_delay_ms:
             self._start_caretaker()
 
     def _leave(self, caller: _Caller) -> None:
-        with self._exclusive:
-            # Found by search, since an interrupt can come before the caller has seen its handle.
-            for handle, wake in list(self.waiters.items()):
-                if getattr(wake, "__self__", None) is caller:
+        with self._shield, self._lock:
+            try:
+                for handle in self._handles_of(caller):
                     self._followers.pop(handle, None)
                     self.cancel(handle)
-            if self._reader is caller:
-                self._hand_over()
-            else:
-                self._nudge_reader()
+                if self._reader is caller:
+                    self._hand_over()
+                else:
+                    self._nudge_reader()
+            except BaseException:
+                self.start_afresh()
+                raise
+
+    def _handles_of(self, caller: _Caller) -> list[int]:
+        # Found by search, since an interrupt can come before the caller has seen its handle.
+        waiters = self.waiters.items()
+        return [handle for handle, wake in waiters if getattr(wake, "__self__", None) is caller]
 
     def _nudge_reader(self) -> None:
         """After work by another thread: wake the reader if that has changed what it waits for."""
@@ -141,51 +156,71 @@ class ThreadDriver(SyncDriver):
             self._poll_is_stale = False
             self._poller.nudge()
 
-    def _start_afresh(self) -> None:
-        """An exception from a signal handler has caught the engine half-way through a step."""
-        self.session.replace_engine()
-        self.engine = self.session.engine
-        self.lookup_running = False
-        self.armed_ms = inf
-        self.fail_waiters(RCLIENT_ERR_TIMEOUT)
-        self.close_all_sockets()
+    def start_afresh(self) -> None:
+        # Not through `waiters`, as the step may have stopped inside a wake-up.
+        self.waiters.clear()
+        for caller, gate in [(self._reader, None), *self._followers.values()]:
+            if caller is not None:
+                caller.append(Complete(0, RCLIENT_ERR_TIMEOUT, None, may_have_charged=True))
+            _open(gate)
+        self._followers.clear()
+        super().start_afresh()
 
     def _start_caretaker(self) -> None:
         """Batched reports must leave on time even when no caller is there to tick."""
-        if not self._caretaker_running and self.engine.deadline_ms is not None:
-            self._caretaker_running = True
-            threading.Thread(
-                target=self._take_care, name="ratelimitly-reports", daemon=True
-            ).start()
+        if self._caretaker_gate is None and self.engine.deadline_ms is not None:
+            gate = threading.Lock()
+            gate.acquire()
+            with suppress(RuntimeError):  # no thread can start: the next call sends the batch
+                threading.Thread(
+                    target=self._take_care, args=[gate], name="ratelimitly-reports", daemon=True
+                ).start()
+                self._caretaker_gate = gate
 
-    def _take_care(self) -> None:
+    def _take_care(self, gate: "threading.Lock") -> None:
         while True:
             with self._lock:
                 if self._reader is None and not self.released:
                     self.on_timer()
                 deadline_ms = self.engine.deadline_ms
                 if deadline_ms is None or self.released or self._reader is not None:
-                    self._caretaker_running = False
-                    return
+                    self._caretaker_gate = None
+                    break
             pause_ms = min(deadline_ms - self.now_ms(), self.session.report_delay_ms)
-            time.sleep(max(0, min(pause_ms, _LONGEST_POLL_MS)) / 1000)
+            gate.acquire(timeout=max(0, min(pause_ms, _LONGEST_POLL_MS)) / 1000)
+        self._write_log()
 
     def post(self, start: Start) -> None:
-        with self._exclusive:
+        with self._shield, self._lock:
             try:
                 super().post(start)
             except (TypeError, ValueError):
                 raise
             except BaseException:
-                self._start_afresh()
+                self.start_afresh()
                 raise
             finally:
                 self._nudge_reader()
+        self._write_log()
 
     def run_soon(self, callback: Callable[[], None]) -> None:
-        with self._exclusive:
+        with self._shield, self._lock:
             callback()
             self._nudge_reader()
+            if self._reader is not None:
+                return  # it writes the log before its call returns
+        self._write_log()
+
+    def log(self, line: str) -> None:
+        self._log_lines.append(line)
+        if not self._lock.locked():
+            self._write_log()
+
+    def _write_log(self) -> None:
+        """Never by the reader or under the lock: a handler may be slow, or use this client."""
+        with suppress(IndexError):
+            while self._log_lines:
+                super().log(self._log_lines.pop(0))
 
     def abort_from_any_thread(self) -> None:
         if self._lock.acquire(timeout=_REENTRY_SECONDS):
@@ -219,3 +254,8 @@ class ThreadDriver(SyncDriver):
 
     def new_signal(self) -> threading.Event:
         return threading.Event()
+
+
+def _open(gate: "threading.Lock | None") -> None:
+    if gate is not None and gate.locked():
+        gate.release()

@@ -1,0 +1,176 @@
+"""What only gevent brings: killed greenlets, late patching and one hub for each thread."""
+
+import pytest
+
+from tests.support.programs import run_alone
+
+patched_or_not = pytest.mark.parametrize("patched", [False, True], ids=["unpatched", "patched"])
+
+
+def kill_greenlets(patched):
+    from gevent import monkey
+
+    if patched:
+        monkey.patch_all()
+    import gevent
+
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS, PATIENT, Tap
+
+    tap = Tap(lambda sent: "lose")
+    with Client(policy=PATIENT, max_in_flight=2, socket_factory=tap) as client:
+        client.warm_up()
+        crowd = [gevent.spawn(client.check, ORDERS) for _ in range(50)]
+        gevent.sleep(0.01)
+        gevent.killall(crowd)
+        assert client.statistics().cancelled == 50
+        assert len(tap.sent) == 6
+
+        tap.on_send = lambda sent: None
+        for steps in range(200):
+            victim, bystander = (gevent.spawn(client.check, ORDERS) for _ in range(2))
+            gevent.sleep(steps % 10 * 0.0001)
+            victim.kill()
+            assert bystander.get()
+        assert (client.statistics().in_flight, client.statistics().queued) == (0, 0)
+    assert gevent.wait(timeout=1), "a timer or a watcher outlived the client"
+
+
+@patched_or_not
+def test_a_killed_greenlet_sends_no_more_and_disturbs_no_other(cluster, patched):
+    run_alone(kill_greenlets, patched, cluster=cluster)
+
+
+def patch_late(module, used_before):
+    import importlib
+    import time
+    import warnings
+
+    from tests.adapters.conformance.world import ORDERS, PATIENT
+
+    client = importlib.import_module(module).Client(policy=PATIENT)
+    if used_before:
+        assert client.check(ORDERS)
+
+    import gevent
+    from gevent import monkey
+
+    with warnings.catch_warnings(action="ignore"):  # about ssl, which dnspython has imported
+        monkey.patch_all()
+    started = time.monotonic()
+    callers = [gevent.spawn(client.check, ORDERS) for _ in range(20)]
+    ticks = 0
+    while not all(caller.ready() for caller in callers):
+        gevent.sleep(0.001)
+        ticks += 1
+    assert all(caller.get() for caller in callers)
+    assert time.monotonic() - started < 2, "the calls ran one after another"
+    assert ticks > 3, "the hub was blocked"
+
+
+@pytest.mark.parametrize("used_before", [False, True], ids=["unused", "used"])
+@pytest.mark.parametrize("module", ["ratelimitly.blocking", "ratelimitly.gevent"])
+def test_pitfall_gevent_patches_after_the_client_was_made(cluster, module, used_before):
+    cluster.replicas[0].delay(150)
+    run_alone(patch_late, module, used_before, cluster=cluster)
+
+
+def use_from_two_threads():
+    from concurrent.futures import ThreadPoolExecutor
+
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS, PATIENT
+
+    with ThreadPoolExecutor(1) as pool:
+        with Client(policy=PATIENT) as client:
+            assert client.check(ORDERS)
+            print(pool.submit(client.check, ORDERS).exception())
+            assert client.check(ORDERS)
+        print(pool.submit(client.check_rate_limit, [ORDERS]).result())
+        print(client.check_rate_limit([ORDERS]))
+
+
+def test_a_second_threads_hub_is_refused(cluster):
+    refusal, *after_close = run_alone(use_from_two_threads, cluster=cluster).splitlines()
+    assert "another thread's hub" in refusal
+    assert after_close == ["(-6, None)"] * 2
+
+
+def look_up_with_a_busy_thread_pool(patched):
+    from gevent import monkey
+
+    if patched:
+        monkey.patch_all()
+    import os
+
+    import gevent
+
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS, PATIENT, native_sleep
+
+    pool = gevent.get_hub().threadpool
+    for _ in range(pool.maxsize):
+        pool.spawn(native_sleep, 30)
+    descriptors = []
+    for _ in range(12):
+        with Client(policy=PATIENT) as client:
+            assert client.check(ORDERS)
+        descriptors.append(len(os.listdir("/dev/fd")))
+    assert descriptors[-1] < descriptors[0] + 6, descriptors
+
+
+@patched_or_not
+def test_lookups_neither_wait_for_the_hubs_thread_pool_nor_leak(cluster, patched):
+    run_alone(look_up_with_a_busy_thread_pool, patched, cluster=cluster)
+
+
+def interrupt_at_random(interrupts):
+    import logging
+    import os
+    import random
+    import signal
+    import sys
+    import threading
+    import time
+
+    import gevent
+
+    from ratelimitly import default_request_policy
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS
+
+    def keep_calling():
+        while not stop:
+            statuses.add(client.check_rate_limit([ORDERS])[0])
+
+    def send_signals():
+        while armed.acquire():
+            time.sleep(random.uniform(0, 0.002))
+            os.kill(os.getpid(), signal.SIGINT)
+
+    logging.disable()
+    sys.setswitchinterval(0.0001)
+    gevent.get_hub().exception_stream = None
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    client = Client(policy=default_request_policy(unit_ms=600))
+    client.warm_up()
+    stop, statuses, armed, callers = False, set(), threading.Semaphore(0), []
+    threading.Thread(target=send_signals, daemon=True).start()
+    for _ in range(interrupts):
+        callers = [caller for caller in callers if not caller.dead]
+        callers += [gevent.spawn(keep_calling) for _ in range(4 - len(callers))]
+        try:
+            gevent.sleep(0.005)
+            armed.release()
+            gevent.sleep(1)
+        except KeyboardInterrupt:
+            pass
+    stop = True
+    gevent.joinall(callers, timeout=5)
+    assert all(caller.dead for caller in callers), "a caller hangs"
+    assert statuses <= {0, -2}
+    assert client.check(ORDERS)
+
+
+def test_sigint_at_random_moments_hangs_no_greenlet(cluster):
+    run_alone(interrupt_at_random, 60, cluster=cluster)
