@@ -118,6 +118,8 @@ class BaseClient(Generic[AnyDriver]):
         self._session.abort()
 
     def __repr__(self) -> str:
+        if not hasattr(self, "_session"):  # among a failed constructor's locals
+            return object.__repr__(self)
         kind = type(self)
         state = " closed" if self._session.closed else ""
         return f"<{kind.__module__}.{kind.__name__} {self.dns_srv!r}{state}>"

@@ -84,7 +84,9 @@ def look_up(domain: str, dns_server: str | None = None) -> Lookup:
         raise LookupFailed(f"the SRV lookup of {name} failed: {error}") from error
 
     found = Lookup()
-    records = [(server_id_from_target(record.target.to_text()), record) for record in answer]
+    # Priority and weight mean nothing here, so records that differ only in those are repeats.
+    distinct = {(record.target, record.port): record for record in answer}.values()
+    records = [(server_id_from_target(record.target.to_text()), record) for record in distinct]
     for server_id, record in sorted(records, key=lambda pair: pair[0] or 0):
         target = record.target.to_text(omit_final_dot=True)
         if server_id is None:
@@ -166,15 +168,15 @@ def _ask_server(resolver: Resolver, target: Name) -> list[_Address]:
     import dns.exception
     import dns.resolver
 
-    addresses = []
+    addresses: list[_Address] = []
     for kind in ("A", "AAAA"):
         try:
-            records = resolver.resolve(target, kind, lifetime=_ADDRESS_SECONDS).rrset
+            answer = resolver.resolve(target, kind, lifetime=_ADDRESS_SECONDS)
         except (dns.resolver.NXDOMAIN, dns.exception.Timeout):
             break
         except (dns.exception.DNSException, OSError):
             continue
-        addresses += _addresses_in(records) if records else []
+        addresses += [(record.address, answer.chaining_result.minimum_ttl) for record in answer]
     return addresses
 
 

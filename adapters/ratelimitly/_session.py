@@ -48,8 +48,9 @@ class Session:
     ) -> None:
         if not isinstance(dns_srv, str | None):
             raise TypeError(f"dns_srv must be a domain name, not {type(dns_srv).__name__}")
-        if dns_srv and dns_srv.lower().startswith(("rl-aes1", "rl-cookie1")):
-            raise ValueError("dns_srv holds an API key: pass the key as auth_key")
+        for name, text in (("dns_srv", dns_srv), ("dns_server", dns_server)):
+            if isinstance(text, str) and text.lower().startswith(("rl-aes1", "rl-cookie1")):
+                raise ValueError(f"{name} holds an API key: pass the key as auth_key")
         functions = {"resolver": resolver, "socket_factory": socket_factory, "clock_ms": unix_ms}
         for name, function in functions.items():
             if function is not None and not callable(function):

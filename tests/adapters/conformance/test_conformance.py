@@ -12,7 +12,7 @@ from .runtimes import RUNTIMES
 from .scenarios import SCENARIOS
 
 # Scenarios mostly wait, so a few runtimes can share even two cores.
-_AT_ONCE = 4
+_AT_ONCE = 6
 # Without `poll` only `select` is left, which on POSIX can't take such descriptors.
 _IMPOSSIBLE = ("threads_no_poll", "pitfall_over_1023_descriptors")
 CASES = [
