@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -28,6 +29,15 @@ _LOOKUP_SECONDS = 10.0
 _EDNS_PAYLOAD = 1232
 
 _Address = tuple[str, float]  # an IP address and its TTL in seconds
+
+# A child forked half-way through another thread's import would wait for that import for ever.
+_importing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_importing.acquire,
+        after_in_parent=_importing.release,
+        after_in_child=_importing.release,
+    )
 
 
 class LookupFailed(OSError):
@@ -71,8 +81,14 @@ def parse_dns_server(text: str) -> tuple[str, int]:
 
 def look_up(domain: str, dns_server: str | None = None) -> Lookup:
     """Ask `dns_server`, or the one in the environment, or the system's. Raises `LookupFailed`."""
-    import dns.exception
-    import dns.name
+    with _importing:
+        import dns.exception
+        import dns.name
+        import dns.rdtypes.ANY.OPT  # these four would load on first sight, outside the lock
+        import dns.rdtypes.IN.A
+        import dns.rdtypes.IN.AAAA
+        import dns.rdtypes.IN.SRV
+        import dns.resolver
 
     give_up_at = time.monotonic() + _LOOKUP_SECONDS
     dns_server = dns_server or os.environ.get(DNS_SERVER_VARIABLE, "").strip()

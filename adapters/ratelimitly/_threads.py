@@ -183,11 +183,12 @@ class ThreadDriver(SyncDriver):
                 if self._reader is None and not self.released:
                     self.on_timer()
                 deadline_ms = self.engine.deadline_ms
-                if deadline_ms is None or self.released or self._reader is not None:
+                if deadline_ms is None or self.released:
                     self._caretaker_gate = None
                     break
             pause_ms = min(deadline_ms - self.now_ms(), self.session.report_delay_ms)
-            gate.acquire(timeout=max(0, min(pause_ms, _LONGEST_POLL_MS)) / 1000)
+            # At least 1 ms, since a deadline stays due until the reader, if there is one, ticks.
+            gate.acquire(timeout=max(1, min(pause_ms, _LONGEST_POLL_MS)) / 1000)
         self._write_log()
 
     def post(self, start: Start) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimitly import Limit, TimedOut
+from ratelimitly import Guard, Limit, TimedOut
 from ratelimitly.blocking import Client
 from tests.adapters.conformance.world import ORDERS, Tap
 from tests.support.programs import run_alone
@@ -168,3 +168,12 @@ def test_a_dropped_client_closes_its_socket(settings):
     while tap.open_count and time.monotonic() < give_up:
         time.sleep(0.01)
     assert tap.open_count == 0
+
+
+def test_batching_reports_starts_no_thread_for_each_call(settings, monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
+    with Client(**settings, report_delay_ms=60_000) as client:
+        client.report(Guard("database", 50), 1)
+        assert all(client.check(ORDERS) for _ in range(300))
+    assert sorted(each.name for each in started) == ["ratelimitly-lookup", "ratelimitly-reports"]

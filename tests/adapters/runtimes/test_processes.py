@@ -150,3 +150,26 @@ def test_a_hung_lookup_holds_up_neither_close_nor_exit(cluster, runtime):
     watch = Stopwatch()
     run_alone(exit_with_a_lookup_hanging, runtime, cluster=cluster)
     assert watch.seconds < 15
+
+
+def fork_during_the_first_lookup():
+    import os
+    import sys
+    import time
+    import warnings
+
+    from ratelimitly import Guard, Limit, default_request_policy
+    from ratelimitly.blocking import Client
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    client = Client(policy=default_request_policy(unit_ms=600), report_delay_ms=60_000)
+    client.report(Guard("database", 50), 1)  # returns at once, with the lookup under way
+    while "dns.name" not in sys.modules:  # and its thread now half-way through an import
+        time.sleep(0)
+    if (pid := os.fork()) == 0:
+        os._exit(-client.check_rate_limit([Limit("orders", "9/s")])[0])
+    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def test_a_fork_during_the_first_lookup_leaves_the_child_able_to_look_up(cluster):
+    assert run_alone(fork_during_the_first_lookup, cluster=cluster) == "0\n"
