@@ -1,13 +1,18 @@
 """A datagram decides a request exactly when a second reading of the format says that it does."""
 
+from itertools import product
+
 from ratelimitly_core import Complete
 from tests.core import reference
 from tests.core.engine.rig import DATABASE, OLDEST, ORDERS, Rig, only
 
+# A lone resource has a shorter path through the decoder.
+GUARD_LISTS = ([], [DATABASE])
 
-def asking(mode):
+
+def asking(mode, guards=()):
     rig = Rig(servers=[OLDEST], mode=mode)
-    return rig, rig.start([ORDERS], [DATABASE])
+    return rig, rig.start([ORDERS], guards)
 
 
 def outcome(rig, data):
@@ -23,10 +28,10 @@ def outcome(rig, data):
 
 
 def check(data):
-    for mode in reference.MODES:
-        rig, send = asking(mode)
+    for mode, guards in product(reference.MODES, GUARD_LISTS):
+        rig, send = asking(mode, guards)
         expected = None
         opened = reference.unseal(mode, data)
         if opened and (opened.sender_id, opened.request_id) == (OLDEST, send.data[12:28]):
-            expected = reference.verdict(opened.pdu, [ORDERS], [DATABASE])
+            expected = reference.verdict(opened.pdu, [ORDERS], guards)
         assert outcome(rig, data) is expected

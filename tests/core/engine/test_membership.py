@@ -106,6 +106,7 @@ def test_a_call_can_be_cancelled_during_the_lookup(call):
 
 def test_static_endpoints_are_never_looked_up():
     rig = Rig(servers=())
+    rig.resolve_failed()
     rig.set_endpoints(endpoints(*ALL, ttl_ms=10))
     rig.resolve_failed()
     rig.start()
@@ -197,6 +198,15 @@ def test_a_request_keeps_the_servers_that_it_started_with():
     events = rig.reply(before, MIDDLE)
     assert statuses(events) == {before.handle: RCLIENT_OK}
     assert [targets(send) for send in only(Send, events)] == [(NEWEST,)]
+
+
+def test_a_late_reply_is_judged_by_its_own_requests_servers():
+    rig = Rig(servers=(OLDEST, MIDDLE))
+    send = rig.start()
+    rig.reply(send, OLDEST)
+    rig.set_endpoints(endpoints(NEWEST))
+    rig.reply(send, MIDDLE)
+    assert rig.dropped == {"late": 1}
 
 
 def test_the_64_oldest_distinct_endpoints_are_kept():

@@ -41,6 +41,20 @@ def test_the_newest_requests_beyond_the_queue_are_shed(max_queued):
     assert (rig.statistics.shed, rig.statistics.queued) == (len(shed), max_queued)
 
 
+def test_the_queue_is_bounded_when_it_is_the_buffer_that_is_full():
+    rig = Rig(max_queued=2)
+    rig.engine.set_receive_buffer(1)
+    rig.burst(5)
+    assert (rig.statistics.in_flight, rig.statistics.queued, rig.statistics.shed) == (1, 2, 2)
+
+
+def test_a_timeout_covers_the_queue():
+    rig = narrow(dns_wait_ms=10, max_queue_ms=10)
+    rig.start()
+    handle = rig.ask(timeout_ms=5)
+    assert rig.run_until(15) == [(5, Complete(handle, RCLIENT_ERR_TIMEOUT, None, False))]
+
+
 def test_the_queue_is_bounded_during_a_lookup_but_keeps_what_the_window_will_take():
     rig = Rig(servers=(), initial_in_flight=3, max_queued=2)
     handles = [rig.ask() for _ in range(7)]
@@ -117,10 +131,11 @@ def test_a_callers_own_timeout_is_no_outage():
     assert [send.handle for send in admitted(rig.at(5).tick())] == [waiting]
 
 
-def test_a_request_made_in_the_same_pass_as_a_timeout_is_still_sent():
+@pytest.mark.parametrize("earlier", [1, 2])
+def test_a_request_made_in_the_same_pass_as_a_timeout_is_still_sent(earlier):
     rig = narrow()
-    (lost, waited), _ = rig.burst(2)
+    handles, _ = rig.burst(earlier)
     fresh = rig.at(60).ask()
     events = rig.tick()
-    assert statuses(events) == dict.fromkeys([lost, waited], RCLIENT_ERR_TIMEOUT)
+    assert statuses(events) == dict.fromkeys(handles, RCLIENT_ERR_TIMEOUT)
     assert [send.handle for send in admitted(events)] == [fresh]

@@ -69,7 +69,9 @@ def test_distance_and_a_dead_replica_do_not_shrink_the_window(servers, reply_at)
 
 
 @pytest.mark.parametrize("servers", [ALL[:1], ALL])
-@pytest.mark.parametrize(("resources", "capacity"), [(1, SMALL_REPLIES), (20, LARGE_REPLIES)])
+@pytest.mark.parametrize(
+    ("resources", "capacity"), [(1, SMALL_REPLIES), (5, LARGE_REPLIES), (20, LARGE_REPLIES)]
+)
 def test_the_replies_that_are_due_fit_the_default_buffer(servers, resources, capacity):
     rig = Rig(servers=servers, mode="cookie", **WIDE)
     for _ in range(capacity // len(servers)):

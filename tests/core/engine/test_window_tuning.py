@@ -58,8 +58,9 @@ def test_a_path_that_has_become_slower_is_the_new_normal(floor):
 @pytest.mark.parametrize(("lowest_rtt_ms", "window"), [(49, 16), (50, 32)])
 def test_silent_first_rounds_halve_the_window_unless_the_server_is_far(lowest_rtt_ms, window):
     rig = Loaded(lowest_rtt_ms=lowest_rtt_ms).rig
-    rig.run_until(rig.time + 250)
-    assert rig.statistics.window == window
+    for _ in ("first round", "replay round"):
+        rig.run_until(rig.time + 100)
+        assert rig.statistics.window == window
 
 
 @pytest.mark.parametrize(("quiet_ms", "window"), [(1000, 16), (1001, 8)])

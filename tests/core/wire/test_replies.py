@@ -18,9 +18,9 @@ GRANT = reply_pdu(RESOURCES, GUARDS)
 
 
 class Asked:
-    def __init__(self, mode="cookie"):
+    def __init__(self, mode="cookie", resources=(ORDERS, USERS), guards=(DATABASE, CACHE)):
         self.rig = Rig(servers=[OLDEST], mode=mode)
-        self.send = self.rig.start([ORDERS, USERS], [DATABASE, CACHE])
+        self.send = self.rig.start(resources, guards)
 
     def data(self, pdu=GRANT, **envelope):
         return self.rig.reply_data(self.send, OLDEST, pdu=pdu, **envelope)
@@ -118,6 +118,20 @@ def test_a_pdu_that_is_no_whole_reply_is_dropped_and_a_good_one_still_counts():
     assert asked.result(asked.data()).success
 
 
+@pytest.mark.parametrize(
+    ("resources", "guards"),
+    [([USERS], []), ([ORDERS, USERS], []), ([ORDERS], [CACHE]), ([], [CACHE])],
+)
+def test_a_grant_of_one_bucket_grants_nothing_else(resources, guards):
+    asked = Asked("cookie", resources, guards)
+    assert asked.reason(asked.data(reply_pdu(RESOURCES[:1]))) == "incomplete_grant"
+
+
+def test_a_grant_of_one_bucket_must_be_whole():
+    asked = Asked("cookie", [ORDERS], [])
+    assert asked.reason(asked.data(reply_pdu(RESOURCES[:1])[:-1])) == "malformed"
+
+
 @pytest.mark.parametrize(("mode", "other_mode"), [MODES, MODES[::-1]])
 def test_a_bad_envelope_is_dropped_and_a_good_one_still_counts(mode, other_mode):
     asked = Asked(mode)
@@ -130,7 +144,7 @@ def test_a_bad_envelope_is_dropped_and_a_good_one_still_counts(mode, other_mode)
         (good[:40], "malformed"),
         (good[: pdu_at - 1], "malformed"),
         (full + b"\0", "oversized"),
-        (b"XX" + good[2:], "malformed"),
+        (b"XX" + full[2:], "malformed"),
         (good[:2] + u16(39) + good[4:], "malformed"),
         (good[:2] + u16(len(good) + 1) + good[4:12] + bytes(16) + good[28:], "malformed"),
         (good[:12] + bytes(16) + good[28:], "unknown_request"),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import IntEnum
+from types import SimpleNamespace
 from uuid import RFC_4122, UUID
 
 import pytest
@@ -80,13 +81,12 @@ def test_every_field_is_checked_and_named(item, encode):
 
 def test_a_value_in_the_wrong_list_is_named_and_nothing_changes():
     class Half:
-        bucket_id = latency_tracker_id = bytes(16)
+        latency_tracker_id = bytes(16)
 
     rig = Rig()
     before = rig.statistics
     for call, message in [
         (lambda: rig.submit([ORDERS, DATABASE]), "resources can't hold a Guard: .* bucket_id"),
-        (lambda: rig.submit([Half()]), "resources can't hold a Half: .* window_size_ms"),
         (lambda: rig.submit([], [ORDERS]), "guards can't hold a Limit: .* latency_tracker_id"),
         (lambda: rig.submit([], [Half()]), "guards can't hold a Half: .* ttl_ms"),
         (lambda: rig.report([DATABASE]), "reports can't hold a Guard: .* observed_latency_ms"),
@@ -96,6 +96,13 @@ def test_a_value_in_the_wrong_list_is_named_and_nothing_changes():
             call()
     rig.assert_idle()
     assert rig.statistics == before
+
+
+@pytest.mark.parametrize("missing", vars(RESOURCE))
+def test_a_missing_field_is_named(missing):
+    partial = SimpleNamespace(**{name: v for name, v in vars(RESOURCE).items() if name != missing})
+    with pytest.raises(TypeError, match=f"^resources can't hold .*: it has no {missing}$"):
+        Rig().submit([partial])
 
 
 def test_a_window_over_the_keys_quota_is_refused_before_any_lookup():
