@@ -1,7 +1,8 @@
 """Hypothesis strategies. Each shrinks towards the plainest value: one replica, no fault."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from math import inf
+from functools import lru_cache
 from typing import Any
 
 try:
@@ -146,37 +147,51 @@ def fault_plans(
 ) -> st.SearchStrategy[list[Fault]]:
     """Lists of faults of every kind, each beginning `within_ms`. Some never end."""
     indexes = st.integers(0, require_int("replicas", replicas, 1) - 1)
-    replica = st.none() | indexes
-    client = st.none() | st.integers(0, require_int("clients", clients, 1) - 1)
     times_ms = st.integers(0, require_int("within_ms", within_ms, 1))
     lengths_ms = st.integers(1, within_ms)
-    timing = {"after_ms": times_ms, "for_ms": st.just(inf) | lengths_ms}
-    picking: dict[str, st.SearchStrategy[Any]] = {
-        **timing,
-        "kind": st.sampled_from([None, "request", "reply", "report"]),
-        "replica": replica,
-        "client": client,
+    timing = {"after_ms": times_ms, "for_ms": lengths_ms}
+    on_client = {**timing, "client": st.integers(0, require_int("clients", clients, 1) - 1)}
+    on_path = {**on_client, "replica": indexes}
+    picking = {
+        **on_path,
         "skip": st.integers(0, 2),
-        "count": st.none() | st.integers(1, 4),
-        "probability": st.sampled_from([1, 0.5, 0.1]),
+        "count": st.integers(1, 4),
+        "probability": st.sampled_from([0.5, 0.1]),
     }
-    faults: st.SearchStrategy[Fault] = st.one_of(
-        st.builds(Drop, **picking),
-        st.builds(Delay, by_ms=lengths_ms, jitter_ms=times_ms, **picking),
-        st.builds(Duplicate, gap_ms=times_ms, **picking),
-        st.builds(Reorder, **picking),
-        st.builds(Corrupt, **picking),
-        st.builds(FailSend, **{**picking, "kind": st.sampled_from([None, "request", "report"])}),
-        st.builds(Partition, replica=replica, client=client, **timing),
-        st.builds(Crash, replica=replica, **timing),
-        st.builds(DnsFailure, client=client, **timing),
-        st.builds(DnsChange, replicas=st.lists(indexes, unique=True), client=client, **timing),
-        st.builds(
-            ClockSkew, by_ms=st.sampled_from([1000, 60_000, -60_000]), client=client, **timing
-        ),
-        st.builds(Stall, after_ms=times_ms, for_ms=lengths_ms, client=client),
+    kinds = st.sampled_from([None, "reply", "request", "reply", "request", "report"])
+    faults = st.one_of(
+        _faults(Drop, picking, kind=kinds),
+        _faults(Delay, {**picking, "jitter_ms": times_ms}, kind=kinds, by_ms=lengths_ms),
+        _faults(Duplicate, picking, kind=kinds, gap_ms=times_ms),
+        _faults(Reorder, picking, kind=kinds),
+        _faults(Corrupt, picking, kind=kinds),
+        _faults(FailSend, picking, kind=st.sampled_from([None, "request", "report"])),
+        _faults(Partition, on_path),
+        _faults(Crash, {**timing, "replica": indexes}),
+        _faults(DnsFailure, on_client),
+        _faults(DnsChange, on_client, replicas=st.lists(indexes, unique=True)),
+        _faults(ClockSkew, on_client, by_ms=st.sampled_from([1000, 60_000, -60_000])),
+        _faults(Stall, on_client, for_ms=lengths_ms),
     )
     return st.lists(faults, max_size=max_size)
+
+
+def _faults(
+    make: type[Fault],
+    narrowing: Mapping[str, st.SearchStrategy[Any]],
+    **required: st.SearchStrategy[Any],
+) -> st.SearchStrategy[Fault]:
+    # Few fields are narrowed at once: a fault narrowed in every way would hardly ever bite.
+    narrowed = st.one_of([st.tuples(st.just(name), narrowing[name]) for name in narrowing])
+    return st.builds(
+        lambda fields, more: make(**{**fields, **dict(more)}),
+        st.fixed_dictionaries(required),
+        st.just([]) | st.lists(narrowed, min_size=1, max_size=4),
+    )
+
+
+# Building the strategy costs more than drawing from it.
+_plans_for = lru_cache(fault_plans)
 
 
 @st.composite
@@ -184,7 +199,7 @@ def _simulations(
     draw: st.DrawFn, cluster: st.SearchStrategy[Cluster], clients: int, within_ms: int
 ) -> Simulation:
     drawn = draw(cluster)
-    faults = draw(fault_plans(replicas=drawn.replicas, clients=clients, within_ms=within_ms))
+    faults = draw(_plans_for(replicas=drawn.replicas, clients=clients, within_ms=within_ms))
     return Simulation(drawn, faults, seed=draw(st.integers(0, U32_MAX)))
 
 

@@ -188,7 +188,9 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(
         timeout_ms=TIMEOUTS_MS,
         rounds=st.lists(
-            st.tuples(st.lists(REPLIES, max_size=4), st.integers(0, 15)), min_size=1, max_size=3
+            st.tuples(st.lists(REPLIES, max_size=4), st.sampled_from([0, 5, 15, 20, 40])),
+            min_size=1,
+            max_size=3,
         ),
         bind=st.sampled_from([True, True, False, None]),
     )
@@ -228,7 +230,7 @@ class EngineMachine(RuleBasedStateMachine):
         for data in [junk, *self.replies[-back:][:1]]:
             self.engine.receive_datagram(data, now_ms=self.now_ms)
 
-    @rule(late_ms=st.sampled_from([0, 0, 0, -0.5, 25, 500]), pump=PUMP)
+    @rule(late_ms=st.sampled_from([0, 0, 0, -0.5, 20, 40, 500]), pump=PUMP)
     def tick_at_the_deadline(self, late_ms, pump):
         if (deadline_ms := self.engine.deadline_ms) is not None:
             self.now_ms = max(self.now_ms, deadline_ms + late_ms)
