@@ -1,17 +1,19 @@
 """The order and pace of `acquire` calls, for every runtime.
 
-A call asks at once, unless others wait for the same buckets. A denial puts it in their line, where
-only the first in line asks.
+A call asks at once, unless others wait for the same buckets. A denial puts it in their line, which
+asks in order: one at a time while it is denied, and more at once while it is not.
 """
 
 import itertools
 import threading
-from collections import Counter, OrderedDict
+from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Sequence
 from math import inf
+from operator import attrgetter
 from typing import Protocol
 
-from ratelimitly_core import Decision, Denied, Guard, Limit
+from ratelimitly_core import Decision, Denied, Guard, Limit, NoDecision
 
 _MIN_PAUSE_MS = 2
 _UNEXPLAINED_DENIAL_PAUSE_MS = 250
@@ -20,6 +22,9 @@ _JITTER = 0.1
 # Tokens can return at any moment of a window, so backing off further would waste much of the rate.
 _MIN_TRIES_PER_WINDOW = 10
 _LONGEST_SLEEP_MS = 3_600_000  # platforms refuse timeouts that are too long
+_LAST_TRY_ROUND_TRIPS = 3
+
+_ticket_of = attrgetter("ticket")
 
 
 class Signal(Protocol):
@@ -28,20 +33,44 @@ class Signal(Protocol):
 
 class _Line:
     def __init__(self, denial: Decision) -> None:
-        self.waits: OrderedDict[int, Wait] = OrderedDict()
+        self.members: dict[int, Wait] = {}
+        # Those that await their turn, by ticket. The others are asking, or have no time left to.
+        self.queue: list[Wait] = []
+        self.asking = 0
+        self.asked_for: Counter[bytes] = Counter()
+        # How many may ask at once. It doubles each round trip until a denial: one at a time would
+        # never catch up with calls that come faster than round trips, or tell them of an outage.
+        self.width = 1
+        self.remaining: dict[bytes, int] = {}
+        self.round_trip_ms = 0.0
         self.last_denial = denial
         self.next_try_ms = -inf
         self.backoff = 1.0
 
-    def first(self) -> "Wait":
-        return next(iter(self.waits.values()))
+    @property
+    def holds_newcomers(self) -> bool:
+        return bool(self.queue) or self.width == 1
 
-    def join(self, wait: "Wait") -> None:
-        """Denials can come out of order, so later arrivals may have to go behind this one."""
-        later = list(itertools.takewhile(lambda ticket: ticket > wait.ticket, reversed(self.waits)))
-        self.waits[wait.ticket] = wait
-        for ticket in reversed(later):
-            self.waits.move_to_end(ticket)
+    def is_first(self, wait: "Wait") -> bool:
+        return bool(self.queue) and self.queue[0] is wait
+
+    def has_room_for(self, costs: Counter[bytes]) -> bool:
+        """Tries that overlap must all fit, or a cheap one could overtake a dear one."""
+        return not self.asking or (
+            self.asking < self.width
+            and all(self.asked_for[key] + costs[key] <= n for key, n in self.remaining.items())
+        )
+
+    def dequeue(self, wait: "Wait") -> None:
+        index = bisect_left(self.queue, wait.ticket, key=_ticket_of)
+        if self.queue[index : index + 1] == [wait]:
+            del self.queue[index]
+            if index == 0:
+                self.wake_first()
+
+    def wake_first(self) -> None:
+        if self.queue:
+            self.queue[0].wake()
 
 
 class WaitingRoom:
@@ -67,7 +96,7 @@ class WaitingRoom:
         with self.lock:
             self.closed = True
             for line in self.lines.values():
-                for wait in line.waits.values():
+                for wait in line.members.values():
                     wait.wake()
 
 
@@ -82,16 +111,16 @@ class Wait:
         timeout_ms: float,
         horizon_ms: float,
     ) -> None:
-        _refuse_impossible(limits)
+        self._costs = _costs_by_bucket(limits)
         self._room = room
-        self._key = frozenset([*(limit.bucket_id for limit in limits), *guards])
+        self._key = frozenset([*self._costs, *guards])
         self.ticket = next(room.tickets)
         self._timeout_ms = timeout_ms
-        self._deadline_ms = room.now_ms() + timeout_ms
-        # The last try comes early enough to be answered: one cut short may be charged for nothing.
-        margin_ms = min(horizon_ms, timeout_ms / 4)
-        self._last_try_ms = self._deadline_ms - margin_ms
-        self._too_late_ms = self._deadline_ms - margin_ms / 2
+        self._horizon_ms = horizon_ms
+        self._asked_ms = room.now_ms()
+        self._deadline_ms = self._asked_ms + timeout_ms
+        self._had_last_try = False
+        self._has_turn = False
         self._line: _Line | None = None
         self._denial: Decision | None = None
         self._signal: Signal | None = None
@@ -99,15 +128,20 @@ class Wait:
     def __enter__(self) -> "Wait":
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         with self._room.lock:
             line = self._line
-            if line is not None:
-                line.waits.pop(self.ticket, None)
-                if line.waits:
-                    line.first().wake()
-                else:
-                    del self._room.lines[self._key]
+            if line is None:
+                return
+            if isinstance(error, NoDecision):
+                line.width += 1
+                line.remaining = {}
+                line.next_try_ms = -inf
+            line.dequeue(self)
+            self._end_turn(line)
+            line.members.pop(self.ticket, None)
+            if not line.members:
+                del self._room.lines[self._key]
 
     def wake(self) -> None:
         if self._signal is not None:
@@ -117,22 +151,28 @@ class Wait:
         """What to sleep on and for how many seconds, or `None` to ask now. May raise `Denied`."""
         room = self._room
         with room.lock:
-            if self._line is None and self._key in room.lines:
-                self._join(room.lines[self._key])
             line = self._line
+            if line is None and (ahead := room.lines.get(self._key)) and ahead.holds_newcomers:
+                self._join(line := ahead)
             if line is None or room.closed:
                 return None
             now_ms = room.now_ms()
             if now_ms >= self._deadline_ms:
                 raise Denied(line.last_denial if self._denial is None else self._denial)
             until_ms = self._deadline_ms
-            if line.first() is self and now_ms < self._too_late_ms:
-                try_ms = min(line.next_try_ms, self._last_try_ms)
-                if now_ms >= try_ms:
-                    if now_ms >= self._last_try_ms:
-                        self._last_try_ms = inf
+            if line.is_first(self):
+                margin_ms = self._margin_ms(line)
+                last_try_ms = inf if self._had_last_try else self._deadline_ms - margin_ms
+                try_ms = min(line.next_try_ms, last_try_ms)
+                too_late_ms = self._deadline_ms - margin_ms / 2
+                if now_ms >= too_late_ms:
+                    line.dequeue(self)  # or those behind it would run out of time in their turn
+                elif now_ms < try_ms:
+                    until_ms = min(try_ms, too_late_ms)
+                elif line.has_room_for(self._costs):
+                    self._had_last_try |= now_ms >= last_try_ms
+                    self._take_turn(line, now_ms)
                     return None
-                until_ms = min(until_ms, try_ms)
             self._signal = room.new_signal()
             # A microsecond more, so that rounding can't leave a virtual clock just short of it.
             return self._signal, min(until_ms - now_ms + 0.001, _LONGEST_SLEEP_MS) / 1000
@@ -147,27 +187,55 @@ class Wait:
         room = self._room
         with room.lock:
             line = self._line
-            if decision:
-                if line is not None:
-                    line.backoff = 1.0
-                    line.next_try_ms = room.now_ms() + _time_until_more_ms(decision)
-                return True
             if line is None:
+                if decision:
+                    return True
                 line = room.lines.setdefault(self._key, _Line(decision))
-                self._join(line)
+            now_ms = room.now_ms()
+            line.round_trip_ms = min(now_ms - self._asked_ms, self._horizon_ms)
+            if decision:
+                line.width += 1
+                line.remaining = {each.limit.bucket_id: each.remaining for each in decision.limits}
+                line.backoff = 1.0
+                line.next_try_ms = now_ms + _time_until_more_ms(decision)
+                return True
             self._denial = line.last_denial = decision
-            if line.first() is self:
+            line.width = 1
+            self._join(line)
+            self._end_turn(line)
+            if line.is_first(self):
                 jitter = 1 + _JITTER * room.random_bytes(1)[0] / 255
-                line.next_try_ms = room.now_ms() + _pause_ms(decision, line.backoff) * jitter
+                line.next_try_ms = now_ms + _pause_ms(decision, line.backoff) * jitter
                 line.backoff = min(line.backoff * _BACKOFF, 1e9)
             return False
 
+    def _margin_ms(self, line: _Line) -> float:
+        """How long before the deadline the last try is: one cut short may be charged in vain."""
+        return max(
+            min(self._horizon_ms, self._timeout_ms / 4), _LAST_TRY_ROUND_TRIPS * line.round_trip_ms
+        )
+
     def _join(self, line: _Line) -> None:
         self._line = line
-        line.join(self)
+        line.members[self.ticket] = self
+        insort(line.queue, self, key=_ticket_of)
+
+    def _take_turn(self, line: _Line, now_ms: float) -> None:
+        self._asked_ms = now_ms
+        self._has_turn = True
+        line.asking += 1
+        line.asked_for.update(self._costs)
+        line.dequeue(self)
+
+    def _end_turn(self, line: _Line) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            line.asking -= 1
+            line.asked_for.subtract(self._costs)
+            line.wake_first()
 
 
-def _refuse_impossible(limits: Sequence[Limit]) -> None:
+def _costs_by_bucket(limits: Sequence[Limit]) -> Counter[bytes]:
     costs: Counter[bytes] = Counter()
     for limit in limits:
         costs[limit.bucket_id] += limit.tokens_requested
@@ -176,6 +244,7 @@ def _refuse_impossible(limits: Sequence[Limit]) -> None:
                 f"a cost of {costs[limit.bucket_id]} is above the limit of {limit!r}, so no wait "
                 "can end in a grant: lower the cost or raise the rate"
             )
+    return costs
 
 
 def _pause_ms(denial: Decision, backoff: float) -> float:

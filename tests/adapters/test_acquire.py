@@ -1,6 +1,7 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import gevent
@@ -10,7 +11,15 @@ import trio
 import ratelimitly.asyncio
 import ratelimitly.blocking
 import ratelimitly.gevent
-from ratelimitly import ClientClosed, Denied, Guard, Limit, TimedOut, default_request_policy
+from ratelimitly import (
+    ClientClosed,
+    Denied,
+    Guard,
+    Limit,
+    NoDecision,
+    TimedOut,
+    default_request_policy,
+)
 from ratelimitly.local import LocalCluster
 from ratelimitly_core.testing import Partition
 from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
@@ -32,14 +41,15 @@ async def test_200_waiters_finish_promptly_without_a_storm(replicas, seed):
         assert client.simulation.charged(limit)[0] == 200
 
 
+@pytest.mark.parametrize("costs", [(10, 1, 1), (1, 1, 1, 9, 1, 1, 2)])
 @in_virtual_time
-async def test_waiters_are_served_in_order_whatever_their_cost():
+async def test_waiters_are_served_in_order_whatever_their_cost(costs):
     limit = Limit("api", "10/second")
-    served = []
+    served_at = {}
 
     async def wait(number):
-        await client.acquire(limit.cost(10 if number % 3 == 0 else 1))
-        served.append(number)
+        await client.acquire(limit.cost(costs[number % len(costs)]))
+        served_at[number] = trio.current_time()
 
     async with trio_client() as client:
         await client.check(limit.cost(10))
@@ -47,7 +57,8 @@ async def test_waiters_are_served_in_order_whatever_their_cost():
             for number in range(12):
                 nursery.start_soon(wait, number)
                 await trio.sleep(0.0001)
-    assert served == list(range(12))
+    times = [served_at[number] for number in range(12)]
+    assert times == sorted(times)
 
 
 @in_virtual_time
@@ -231,3 +242,61 @@ def test_close_wakes_a_waiting_thread(options):
     with pytest.raises(ClientClosed):
         client.acquire(HOURLY)
     closer.join()
+
+
+async def arrivals(client, limit, per_second, seconds, timeout):
+    """Call `acquire` at a steady rate. Returns how the calls ended."""
+    ends = Counter()
+
+    async def wait():
+        try:
+            await client.acquire(limit, timeout=timeout)
+        except (Denied, NoDecision) as error:
+            ends[type(error)] += 1
+        else:
+            ends["granted"] += 1
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(per_second * seconds):
+            nursery.start_soon(wait)
+            await trio.sleep(1 / per_second)
+    return ends
+
+
+@in_virtual_time
+async def test_waiters_that_are_about_to_time_out_do_not_starve_the_line():
+    async with trio_client() as client:
+        ends = await arrivals(client, Limit("api", "20/second"), 60, 8, timeout=0.5)
+        assert client.simulation.requests_sent <= 2 * 60 * 8
+    assert ends["granted"] >= 20 * 8 * 0.95
+    assert set(ends) == {"granted", Denied}
+
+
+@pytest.mark.parametrize("timeout", [None, 0])
+@in_virtual_time
+async def test_a_line_clears_though_calls_come_faster_than_round_trips(timeout):
+    limit = Limit("api", "400/second")
+    async with trio_client(rtt_ms=15) as client, trio.open_nursery() as nursery:
+        await client.check(limit.cost(400))
+        nursery.start_soon(arrivals, client, limit, 150, 4, None)
+        await trio.sleep(2)
+        assert await arrivals(client, limit, 10, 1, timeout) == {"granted": 10}
+        assert trio.current_time() < 3.1
+
+
+@in_virtual_time
+async def test_an_outage_is_not_hidden_behind_a_lines_old_denial():
+    async with trio_client(Partition(after_ms=100)) as client:
+        await client.check(HOURLY)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(arrivals, client, HOURLY, 100, 3, 0.5)
+            await trio.sleep(1.5)
+            assert await arrivals(client, HOURLY, 10, 1, 0.5) == {TimedOut: 10}
+
+
+@pytest.mark.parametrize("timeout", [0.02, 0.03, 0.05, 0.1])
+@in_virtual_time
+async def test_no_try_is_made_that_the_link_cannot_answer_in_time(timeout):
+    async with trio_client(rtt_ms=15) as client:
+        await client.check(HOURLY)
+        assert await arrivals(client, HOURLY, 100, 1, timeout) == {Denied: 100}
