@@ -18,6 +18,7 @@ from ratelimitly_core import (
     RCLIENT_ERR_TIMEOUT,
     Complete,
     HeldBack,
+    NoDecision,
     Statistics,
 )
 
@@ -222,9 +223,11 @@ class _Probe:
 
     def _record(self, outcome: Complete | BaseException, started: float) -> None:
         seconds = perf_counter() - started
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, NoDecision):
+            name = _FAILURES[outcome.status]
+        elif isinstance(outcome, Exception):
             return  # bad arguments, or a client that wasn't started: nothing was asked
-        if isinstance(outcome, BaseException):
+        elif isinstance(outcome, BaseException):
             name = "cancelled"
         elif outcome.result is not None:
             name = "granted" if outcome.result.success else "denied"

@@ -89,6 +89,18 @@ def test_an_async_clients_timeouts_replays_and_cancellations(cluster, collector)
     assert collector.values("decisions", "outcome") == expected
 
 
+def test_a_client_that_is_out_of_descriptors_is_counted(cluster, collector, monkeypatch):
+    def fail(session):
+        raise OSError("Too many open files")
+
+    monkeypatch.setattr("ratelimitly.blocking.ThreadDriver", fail)
+    with new_client(cluster) as client:
+        instrument(client, meter_provider=collector.provider)
+        with pytest.raises(NoDecision):
+            client.check(ONE)
+    assert collector.values("decisions", "outcome") == {"send_failed": 1}
+
+
 def test_dropped_datagrams_by_reason(cluster, collector):
     def remember_socket(family, kind):
         sockets.append(socket.socket(family, kind))
