@@ -10,11 +10,14 @@ POLICY = default_request_policy(unit_ms=200)
 
 signups = Limit("signups", "100/hour")
 results = Limit("search-results", "50/minute")
+others = Limit("others", "600/minute")
 warehouse = Guard("warehouse", threshold_ms=100, ttl_ms=2000, min_sample_threshold=3)
 caller = by_header("X-API-Key", fallback=by_address())
 
 
 def limits(request):
+    if request.path == "/health":
+        return "exempt"
     if request.path == "/signup":
         return Check(signups, label="signup")
     if request.path == "/search":
@@ -23,7 +26,7 @@ def limits(request):
         return Check(results.per(caller(request)).cost(count or 1), label="search")
     if request.path == "/report":
         return Check(warehouse, label="report")
-    return "exempt"
+    return [others.per(caller(request))]
 
 
 def on_unavailable(request, error):

@@ -183,9 +183,7 @@ class Middleware(Generic[_App, _Client]):
                     return Passage()
                 check = _as_check(chosen)  # in here, as a generator raises only now
             except (ValueError, OverflowError) as error:  # as from `cost(int(header))`
-                self._count("invalid")
-                self._log("invalid", f"limits() raised {quoted(repr(error))} for {request!r}")
-                return await self._refuse(request, error, plain_response(400, {}))
+                return await self._refuse_invalid(request, error)
         else:
             check = self._limits
 
@@ -195,8 +193,17 @@ class Middleware(Generic[_App, _Client]):
         except NoDecision as error:
             self._count("unavailable")
             return await self._do_without_servers(request, raw, check, error)
+        except ValueError as error:  # as for more limits than fit a datagram
+            if not callable(self._limits):
+                raise  # no request is to blame
+            return await self._refuse_invalid(request, error)
         self._count("granted" if decision else "denied")
         return await self._follow(request, raw, decision, block)
+
+    async def _refuse_invalid(self, request: Request, error: Exception) -> Passage | Response:
+        self._count("invalid")
+        self._log("invalid", f"limits() failed for {request!r}: {quoted(repr(error))}")
+        return await self._refuse(request, error, plain_response(400, {}))
 
     async def _do_without_servers(
         self, request: Request, raw: MutableMapping[str, Any], check: Check, error: NoDecision

@@ -1,7 +1,10 @@
 """One view of an ASGI scope and a WSGI environ."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlparse
 
 from ratelimitly_core import Decision
 
@@ -25,12 +28,23 @@ class Request:
 
     @property
     def path(self) -> str:
-        """The whole path, percent-decoded, without the query."""
-        if not self._is_wsgi:
-            return str(self.raw["path"])
-        path: str = self.raw.get("SCRIPT_NAME", "") + self.raw.get("PATH_INFO", "")
-        # WSGI passes the path's bytes as Latin-1.
-        return path.encode("latin-1", "replace").decode("utf-8", "replace")
+        """The path that the application routes by: percent-decoded, and without its mount point.
+
+        Spellings that routers take for the same route come out the same, or a caller could use
+        one to escape that route's limits.
+        """
+        if self._is_wsgi:  # which passes the path's bytes as Latin-1
+            encoded: bytes = self.raw.get("PATH_INFO", "").encode("latin-1", "replace")
+            path = encoded.decode("utf-8", "replace")
+        else:
+            path, root = self.raw["path"], self.raw.get("root_path", "")
+            if not path.startswith("/"):  # Quart takes a whole URL
+                with suppress(ValueError):
+                    path = urlparse(path).path
+            if f"{path}/".startswith(f"{root}/"):
+                path = path.removeprefix(root)
+        # Flask and Quart ignore extra slashes in front, and Starlette 0.x a final newline.
+        return re.sub("/+", "/", "/" + path.removesuffix("\n"))
 
     @property
     def query(self) -> str:

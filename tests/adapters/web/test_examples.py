@@ -152,6 +152,11 @@ def test_costs_keys_and_headers(site):
         assert site.ask(f"/search?count={count}").status == 400
 
 
+@pytest.mark.parametrize("path", ["//search", "/search%0A", "/%73earch", "http://x/search"])
+def test_no_spelling_of_a_path_escapes_its_limit(site, path):
+    assert site.ask(f"{path}?count=51", key="mallory").status == 429
+
+
 def test_a_slow_backend_is_shed_until_its_samples_expire(site):
     slow = site.ask_at_once(["/report?work_ms=150"] * 3)
     assert [each.status for each in slow] == [200] * 3

@@ -81,6 +81,16 @@ def test_a_cost_out_of_range_is_400(web, cost, collect):
     assert (web.middleware.statistics().invalid, web.decisions) == (1, [])
 
 
+def test_a_request_that_leads_to_too_many_limits_is_400(web, caplog):
+    web.wrap(lambda request: [TEN.per(each) for each in request.query], on_unavailable="allow")
+    assert web.ask(query="x" * 50).status == 400
+    assert (web.middleware.statistics().invalid, web.decisions) == (1, [])
+    assert "datagram" in caplog.text
+    web.wrap([TEN.per(each) for each in range(50)])
+    with pytest.raises(ValueError, match="datagram"):
+        web.ask()
+
+
 def test_a_cost_above_the_limit_is_refused_without_advice_to_retry(web):
     web.wrap([TEN.cost(11)])
     answer = web.ask()

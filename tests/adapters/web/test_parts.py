@@ -44,7 +44,28 @@ def test_wsgi_keeps_two_headers_and_the_mount_point_elsewhere():
     environ = {"SCRIPT_NAME": "/v1", "CONTENT_LENGTH": "5", "CONTENT_TYPE": ""}
     request = Request({**environ_for("/a"), **environ})
     assert (request.header("content-length"), request.header("content-type")) == ("5", None)
-    assert request.path == "/v1/a"
+    assert request.path == "/a"
+
+
+@either
+@pytest.mark.parametrize("path", ["//a/b", "a/b", "/a//b", "/a/b\n"])
+def test_spellings_of_one_route_give_one_path(raw, path):
+    assert Request(raw(path)).path == "/a/b"
+
+
+@pytest.mark.parametrize(
+    ("path", "root_path", "routed"),
+    [
+        ("/v1/a", "/v1", "/a"),
+        ("/v1", "/v1", "/"),
+        ("/a", "/v1", "/a"),
+        ("/v10/a", "/v1", "/v10/a"),
+        ("http://host/a", "", "/a"),
+        ("http://[/a", "", "/http:/[/a"),
+    ],
+)
+def test_an_asgi_path_is_the_one_that_is_routed(path, root_path, routed):
+    assert Request({**scope_for(path), "root_path": root_path}).path == routed
 
 
 @either
