@@ -106,6 +106,7 @@ def test_a_fork_amid_other_threads_calls_inherits_no_held_lock(cluster):
 
 def start_after_fork(runtime_name):
     import os
+    import warnings
 
     from tests.adapters.conformance.runtimes import RUNTIMES
     from tests.adapters.conformance.world import ORDERS, PATIENT
@@ -116,6 +117,7 @@ def start_after_fork(runtime_name):
 
     runtime = RUNTIMES[runtime_name]()
     client = runtime.new_client(policy=PATIENT)
+    warnings.simplefilter("ignore", DeprecationWarning)
     if pid := os.fork():
         os.waitpid(pid, 0)
     runtime.run(main())
