@@ -118,7 +118,9 @@ class EngineMachine(RuleBasedStateMachine):
                 assert self.now_ms >= self.port_changed_ms + 1000
                 self.binding = True
             elif isinstance(event, CloseOldPort):
-                assert not self.on_old_port & self.in_flight, "a reply may still come to it"
+                ending = {each.handle for each in events if isinstance(each, Complete)}
+                waiting = self.in_flight - ending
+                assert not self.on_old_port & waiting, "a reply may still come to it"
                 self.on_old_port = None
         assert len(self.in_flight) <= self.max_in_flight
 
