@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import nullcontext, suppress
 from os import getpid
 from time import monotonic
 from types import MethodType
@@ -29,8 +29,7 @@ class ThreadDriver(SyncDriver):
         # Looked up now and not on import, as gevent may have patched them since.
         self._socket_class = socket.socket
         self._lock = threading.Lock()
-        # A lone caller needs no shield, and a spare lock is the cheapest thing to enter instead.
-        self._shield: AbstractContextManager[object] = threading.Lock()
+        self._shield: InterruptShield | None = None  # a lone caller needs none
         self._poller = Poller()
         self._poll = self._poller.poll
         self._watched = self._poller.sockets
@@ -46,22 +45,11 @@ class ThreadDriver(SyncDriver):
     def call(self, start: Start) -> Complete:
         caller: _Caller = []
         try:
-            with self._shield, self._lock:
-                try:
-                    handle = self.begin(start, caller.append)
-                    gate = None
-                    if self._reader is None:
-                        self._reader = caller
-                        self.armed_ms = self.engine.tick_by_ms
-                    else:
-                        gate = self._follow(caller, handle)
-                except (TypeError, ValueError):
-                    raise  # bad arguments, which leave the engine as it was
-                except BaseException:
-                    # So does whatever a caller's own iterable raises.
-                    if self.engine.has_events or caller or self._handles_of(caller):
-                        self.start_afresh()
-                    raise
+            if self._shield is None:
+                gate = self._enter(caller, start)
+            else:
+                with self._shield:
+                    gate = self._enter(caller, start)
             if gate is not None:
                 gate.acquire()
             while not caller:
@@ -71,20 +59,11 @@ class ThreadDriver(SyncDriver):
                 elif timeout_ms > _LONGEST_POLL_MS:
                     timeout_ms = _LONGEST_POLL_MS
                 ready = self._poll(timeout_ms)
-                with self._shield, self._lock:
-                    try:
-                        for descriptor, _ in ready:
-                            if sock := self._watched.get(descriptor):
-                                self.on_readable(sock)
-                            else:
-                                self._poller.clear_nudges()
-                        if not (ready and timeout_ms):
-                            self.on_timer()
-                        if caller:
-                            self._hand_over()
-                    except BaseException:
-                        self.start_afresh()
-                        raise
+                if self._shield is None:
+                    self._serve(caller, ready, timeout_ms)
+                else:
+                    with self._shield:
+                        self._serve(caller, ready, timeout_ms)
             if self._reader is caller:  # its call ended before it ever polled
                 self._leave(caller)
         except BaseException:
@@ -94,8 +73,42 @@ class ThreadDriver(SyncDriver):
             self._write_log()
         return caller[0]
 
+    def _enter(self, caller: _Caller, start: Start) -> "threading.Lock | None":
+        """Start the call. Returns the gate to sleep at, unless the caller is to be the reader."""
+        with self._lock:
+            try:
+                handle = self.begin(start, caller.append)
+                if self._reader is not None:
+                    return self._follow(caller, handle)
+                self._reader = caller
+                self.armed_ms = self.engine.tick_by_ms
+                return None
+            except (TypeError, ValueError):
+                raise  # bad arguments, which leave the engine as it was
+            except BaseException:
+                # So does whatever a caller's own iterable raises.
+                if self.engine.has_events or caller or self._handles_of(caller):
+                    self.start_afresh()
+                raise
+
+    def _serve(self, caller: _Caller, ready: list[tuple[int, int]], waited_ms: float) -> None:
+        with self._lock:
+            try:
+                for descriptor, _ in ready:
+                    if sock := self._watched.get(descriptor):
+                        self.on_readable(sock)
+                    else:
+                        self._poller.clear_nudges()
+                if not (ready and waited_ms):
+                    self.on_timer()
+                if caller:
+                    self._hand_over()
+            except BaseException:
+                self.start_afresh()
+                raise
+
     def _follow(self, caller: _Caller, handle: int) -> "threading.Lock | None":
-        if not isinstance(self._shield, InterruptShield):
+        if self._shield is None:
             # From now on there are other callers for a KeyboardInterrupt to disturb.
             self._shield = InterruptShield()
         self._nudge_reader()
@@ -130,7 +143,7 @@ class ThreadDriver(SyncDriver):
             self._start_caretaker()
 
     def _leave(self, caller: _Caller) -> None:
-        with self._shield, self._lock:
+        with self._shield or nullcontext(), self._lock:
             try:
                 for handle in self._handles_of(caller):
                     self._followers.pop(handle, None)
@@ -192,7 +205,7 @@ class ThreadDriver(SyncDriver):
         self._write_log()
 
     def post(self, start: Start) -> None:
-        with self._shield, self._lock:
+        with self._shield or nullcontext(), self._lock:
             try:
                 super().post(start)
             except (TypeError, ValueError):
@@ -205,7 +218,7 @@ class ThreadDriver(SyncDriver):
         self._write_log()
 
     def run_soon(self, callback: Callable[[], None]) -> None:
-        with self._shield, self._lock:
+        with self._shield or nullcontext(), self._lock:
             callback()
             self._nudge_reader()
             if self._reader is not None:

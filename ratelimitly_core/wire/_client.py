@@ -1,7 +1,6 @@
 """The client's side: writing requests and reports, and reading replies."""
 
 from collections.abc import Iterable, Iterator
-from struct import Struct
 from struct import error as StructError
 from typing import Any
 
@@ -39,13 +38,9 @@ _GUARD_SIZE = GUARD.size
 _RESOURCE_SIZE = RESOURCE.size
 _TRACKER_FIELDS = ("ttl_ms", "max_samples", "min_sample_threshold")
 _MAX_ENTRIES = MAX_DATAGRAM_SIZE // _RESOURCE_SIZE  # stops an endless iterable
-_ONE_RESOURCE_COUNTS = PDU_START.pack(0, 0, 0, 0, 1)[8:]
 _ONE_RESOURCE_REPLY = PDU_START.pack(REPLY_TYPE, _START_SIZE + _RESOURCE_SIZE, 0, 0, 1)
 _pack_start = PDU_START.pack
 _pack_resource = RESOURCE.pack
-# Up to the first id of a request without guards; and, of a reply, its first deficit as well.
-_unpack_one_request = Struct("<8x4s16s").unpack_from
-_unpack_one_reply = Struct("<12s16s8xH2x").unpack_from
 _new = object.__new__
 
 
@@ -183,15 +178,10 @@ def _too_large(kind: str, room: int) -> ValueError:
 
 def decode_reply(pdu: bytes, request_pdu: bytes, server_id: int, keep_port: int) -> RateLimitResult:
     """Judge a reply to a request, or raise `BadDatagram`."""
-    try:
-        start, bucket_id, deficit = _unpack_one_reply(pdu)
-    except StructError:
-        start = None
-    # The usual case, one bucket asked and answered, needs no loop.
-    if start == _ONE_RESOURCE_REPLY and (
-        _unpack_one_request(request_pdu) == (_ONE_RESOURCE_COUNTS, bucket_id)
-    ):
-        granted = not deficit
+    # The usual case, one bucket asked and answered, needs no loop. Bytes 8 to 28 of both PDUs
+    # hold the counts and the first id.
+    if len(pdu) == 40 and pdu[:12] == _ONE_RESOURCE_REPLY and pdu[8:28] == request_pdu[8:28]:
+        granted = not (pdu[36] or pdu[37])  # the deficit
     else:
         granted = _is_grant(pdu, request_pdu)
     result = _new(RateLimitResult)
