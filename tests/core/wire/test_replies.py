@@ -127,6 +127,13 @@ def test_a_grant_of_one_bucket_grants_nothing_else(resources, guards):
     assert asked.reason(asked.data(reply_pdu(RESOURCES[:1]))) == "incomplete_grant"
 
 
+@pytest.mark.parametrize("deficit", [0, 1, 256])
+def test_either_byte_of_a_lone_deficit_denies(deficit):
+    asked = Asked("cookie", [ORDERS], [])
+    reply = reply_pdu([(ORDERS, 2**32 - 1, deficit)])[:-2] + b"\xff\xff"
+    assert asked.result(asked.data(reply)).success is (deficit == 0)
+
+
 def test_a_grant_of_one_bucket_must_be_whole():
     asked = Asked("cookie", [ORDERS], [])
     assert asked.reason(asked.data(reply_pdu(RESOURCES[:1])[:-1])) == "malformed"
