@@ -438,6 +438,7 @@ class Engine:
             if now_ms >= request.give_up_ms:
                 send.not_after_ms = now_ms
                 return
+            request.send_delay_ms = now_ms - request.started_ms
             request.started_ms = now_ms
             send.not_after_ms = request.horizon_at_ms
             self._wake_at(request, min(now_ms + request.plan.first_round_ms, request.give_up_ms))
@@ -730,6 +731,8 @@ class Engine:
         self._outbox.append(Complete(request.handle, RCLIENT_OK, result, True))
         self._window.in_flight -= 1
         if self._queue:
+            # Slow sending counts as delay: it can be a server at work on our own processor.
+            rtt_ms += request.send_delay_ms
             self._window.sample(server, rtt_ms, request.plan.first_round_ms)
         if len(request.replied) < request.membership.server_count and (
             request.plan.completion_delivery

@@ -56,6 +56,7 @@ class Request:
     reply_cost: int
 
     wake_ms = inf
+    send_delay_ms = 0.0
     round = 0
     unreachable = 0
     held: tuple[RateLimitResult, Server, float] | None = None  # round 0's best reply, with its RTT

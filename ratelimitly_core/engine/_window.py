@@ -12,6 +12,8 @@ DEFAULT_RECEIVE_BUFFER = 212_992
 
 IDLE_RESTART_MS = 1000
 _FLOOR = 8
+# For each prompt reply, once any has been delayed. Doubling again would overshoot into timeouts.
+_CAUTIOUS_GROWTH = 1 / 8
 # The rest of the buffer is for the replies to replays and completion deliveries.
 _BUFFER_SHARE = 2 / 3
 # Shares of the first round. Growth overshoots the target up to threefold.
@@ -35,6 +37,7 @@ class Window:
         self.reserved_bytes = 0
         self.set_receive_buffer(DEFAULT_RECEIVE_BUFFER)
         self.samples = 0
+        self._growth = 1.0
         self._delayed = 0
         self._overdue = 0
         self._min_size = min(_FLOOR, self.initial_size)
@@ -54,11 +57,13 @@ class Window:
 
     def adjust(self, membership: Membership) -> None:
         """Act on the samples of one pass over the socket."""
+        if self._delayed:
+            self._growth = _CAUTIOUS_GROWTH
         if self.in_flight >= self.samples:
-            change = self.samples - 1.5 * self._delayed
+            change = self._growth * (self.samples - self._delayed) - self._delayed / 2
         else:
             # Most requests have been answered, so the replies waited here and not at the server.
-            change = self.samples - self._overdue
+            change = self._growth * (self.samples - self._overdue)
         self.samples = self._delayed = self._overdue = 0
         if self._exact_size + change < self._min_size:
             # Even the smallest window is delayed: the path itself has become slower.
@@ -74,6 +79,7 @@ class Window:
     def restart(self) -> None:
         """What was learnt before a quiet spell may no longer hold."""
         self._exact_size = self.size = self.initial_size
+        self._growth = 1.0
         self.steered = False
 
     def _resize(self, change: float) -> None:

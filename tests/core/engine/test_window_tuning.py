@@ -27,7 +27,7 @@ class Loaded:
 
 @pytest.mark.parametrize(
     ("requests", "delay_ms", "window"),
-    [(4, 0, 36), (4, 20, 36), (4, 21, 30), (16, 21, 24), (17, 21, 49), (17, 50, 49), (17, 51, 32)],
+    [(4, 0, 36), (4, 20, 36), (4, 21, 30), (16, 21, 24), (17, 21, 34), (17, 50, 34), (17, 51, 32)],
 )
 def test_prompt_replies_widen_the_window_and_delayed_ones_narrow_it(requests, delay_ms, window):
     """When one pass finds most requests answered, the delay was ours and is forgiven further."""
@@ -52,7 +52,23 @@ def test_the_window_is_left_alone_while_nothing_queues():
 def test_a_path_that_has_become_slower_is_the_new_normal(floor):
     loaded = Loaded(window=floor)
     assert loaded.answer(1, 60) == floor
-    assert loaded.answer(1, 0) == floor + 1
+    assert [loaded.answer(1, 0) for _ in range(8)] == [floor] * 7 + [floor + 1]
+
+
+def test_after_any_delay_growth_is_cautious_until_a_quiet_spell():
+    loaded = Loaded()
+    assert loaded.answer(32, 60) == 32
+    assert loaded.answer(32, 1) == 36
+    loaded.answer(32, 1)
+    loaded.sends = loaded.rig.at(loaded.rig.time + 1001).burst(96)[1]
+    assert loaded.answer(32, 1) == 64
+
+
+def test_time_spent_before_sending_counts_as_delay():
+    loaded = Loaded()
+    for send in loaded.sends:
+        loaded.rig.engine._send_delayed(send, loaded.rig.time + 30)
+    assert loaded.answer(4, 31) == 30
 
 
 @pytest.mark.parametrize(("lowest_rtt_ms", "window"), [(49, 16), (50, 32)])
