@@ -1,9 +1,13 @@
 """The 16-byte ids by which servers know buckets and latency trackers."""
 
 import struct
-from hashlib import blake2s
 
 from ._checks import require_int, text_or_bytes
+
+try:  # where hashlib gets it from, without the milliseconds that it takes to load OpenSSL
+    from _blake2 import blake2s
+except ImportError:  # pragma: no cover
+    from hashlib import blake2s
 
 __all__ = ["r_client_derive_bucket_id", "r_client_derive_latency_tracker_id"]
 

@@ -103,7 +103,7 @@ def timeline_ms(policy: RequestPolicy, dedup_ttl_ms_max: int) -> tuple[int, ...]
     round_ends_ms = []
     elapsed_ms = 0
     for round_index in range(policy.replay_count + 1):
-        gap = require_int("replay_gap.get_gap()", policy.replay_gap.get_gap(round_index), 1)
+        gap = require_int("replay_gap.get_gap()", policy.replay_gap.get_gap(round_index), 0)
         elapsed_ms += gap * policy.unit_ms
         round_ends_ms.append(elapsed_ms)
     horizon_ms = elapsed_ms + policy.final_receive_units * policy.unit_ms

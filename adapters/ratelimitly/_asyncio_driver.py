@@ -20,6 +20,8 @@ _SHORTEST_DELAY = 0.001
 
 
 class AsyncioDriver(AsyncDriver):
+    batches_calls = True
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._loop = asyncio.get_running_loop()

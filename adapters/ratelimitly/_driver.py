@@ -22,6 +22,7 @@ from ratelimitly_core import (
     ServerEndpoint,
     steering_ports,
 )
+from ratelimitly_core.errors import ERROR_FOR_STATUS
 from ratelimitly_core.wire._client import Guards, Label, Resources
 
 from ._log import Throttle, logger
@@ -36,10 +37,20 @@ Start = Callable[[Engine, float], int] | tuple[Resources | None, Guards | None, 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram shows as one
 _SMALLEST_BUFFERED_DATAGRAM = 512
 _NOTABLE_DELAY_MS = 2.0
+_WARNINGS = {
+    status: f"no decision: {error()}"
+    for status, error in ERROR_FOR_STATUS.items()
+    if status != RCLIENT_ERR_CONFIG
+}
+_CROWD = 16
+_BATCH_SIZE = 31
 
 
 class Driver(ABC):
     """Binds one session to one process and loop. Its methods run one at a time."""
+
+    batches_calls = False
+    """Whether `run_soon` queues its callback behind the callers that have been woken."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -53,6 +64,7 @@ class Driver(ABC):
         self._sockets: dict[int, socket.socket] = {}
         self._old_sockets: list[socket.socket] = []
         self._reads_per_pass = 0
+        self._batch_room = self._batch_size = 0
         self._throttle = Throttle()
 
     # What a runtime supplies
@@ -107,7 +119,11 @@ class Driver(ABC):
         else:
             handle = start(self.engine, now_ms)
         self.waiters[handle] = wake
-        self.pump(now_ms)
+        if self._batch_room:
+            self._batch_room -= 1
+        else:
+            self._batch_room = self._batch_size
+            self.pump(now_ms)
         return handle
 
     def post(self, start: Start) -> None:
@@ -127,14 +143,30 @@ class Driver(ABC):
         now_ms = self.now_ms()
         try:
             if self.engine.receive_datagram(sock.recv(_READ_SIZE), now_ms=now_ms):
-                self._read(sock, now_ms, False)
-                now_ms = self.now_ms()
+                self._read_more(sock, now_ms)
+                return
         except OSError:
             pass  # nothing there after all, or an ICMP error, which is only loss
         self.pump(now_ms)
 
+    def _read_more(self, sock: socket.socket, now_ms: float) -> None:
+        self._read(sock, now_ms, False)
+        waiting = len(self.waiters)
+        self.pump(self.now_ms())
+        if self.batches_calls and waiting - len(self.waiters) >= _CROWD and not self._batch_size:
+            # A crowd has just been woken. Calls made in its turn share pumps, the last of which
+            # is queued right behind it.
+            self._batch_room = self._batch_size = _BATCH_SIZE
+            self.run_soon(self._end_batching)
+
+    def _end_batching(self) -> None:
+        self._batch_room = self._batch_size = 0
+        if not self.released:
+            self.pump(self.now_ms())
+
     def on_timer(self) -> None:
         self.armed_ms = inf
+        self._batch_room = self._batch_size = 0  # in case an interrupt lost `_end_batching`
         # Taken before reading, so that whatever had arrived by this time is read before the tick.
         now_ms = self.now_ms()
         for sock in (*self._old_sockets, *self._sockets.values()):
@@ -148,8 +180,8 @@ class Driver(ABC):
         while engine.has_events:
             for event in engine.events(now_ms=now_ms):
                 if type(event) is Complete:
-                    if event.status and event.status != RCLIENT_ERR_CONFIG:
-                        self.warn(event.status, f"no decision: {event.error()}")
+                    if event.status in _WARNINGS:
+                        self.warn(event.status, _WARNINGS[event.status])
                     wake = self.waiters.get(event.handle)
                     if wake is not None:
                         wake(event)

@@ -15,6 +15,8 @@ from ._session import Session
 
 
 class TrioDriver(AsyncDriver):
+    batches_calls = True
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._token = lowlevel.current_trio_token()

@@ -26,6 +26,8 @@ _REPEAT = 0.1  # seconds until the timer fires again, should an interrupt swallo
 
 
 class _GeventDriver(SyncDriver):
+    batches_calls = True
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._hub: Any = gevent.get_hub()

@@ -108,7 +108,13 @@ def test_no_limit_still_means_32_bits(limit):
         RequestPolicy(2**31, 0, FixedSchedule(1)).calculate_horizon_ms(*limit)
 
 
-@pytest.mark.parametrize(("gap", "error"), [(-1, ValueError), (0, ValueError), (1.5, TypeError)])
+def test_a_custom_schedule_may_have_rounds_of_no_length_as_in_the_official_client():
+    assert RequestPolicy(10, 1, Listed(0, 2)).calculate_horizon_ms() == 30
+
+
+@pytest.mark.parametrize(
+    ("gap", "error"), [(-1, ValueError), (2**32, ValueError), (1.5, TypeError)]
+)
 def test_a_custom_schedules_gaps_are_checked(gap, error):
     with pytest.raises(error, match=r"^replay_gap\.get_gap\(\) must"):
         RequestPolicy(1, 1, Listed(1, gap)).calculate_horizon_ms()

@@ -51,6 +51,8 @@ class _Socket:
 class SimulatedDriver(Driver):
     """Its timer, reads and lookups are actions of the simulation."""
 
+    batches_calls = False
+
     def __init__(self, session: Session, host: Host) -> None:
         self.host = host
         self.scheduler = host._scheduler

@@ -10,14 +10,16 @@ from ratelimitly_core import (
     Complete,
     Engine,
     Limit,
+    RequestPolicy,
+    Schedule,
     ServerEndpoint,
 )
 
 KEY = AuthKeyInfo("aes", 1, 7, bytes(32), 64, 64, 64, 64, 300, 2**20)
 
 
-def first_send(**options):
-    engine = Engine(KEY, random_bytes=os.urandom, unix_ms=lambda: 0)
+def first_send(policy=None, **options):
+    engine = Engine(KEY, policy, random_bytes=os.urandom, unix_ms=lambda: 0)
     engine.set_endpoints([ServerEndpoint(2, ("127.0.0.1", 1), 1, "s")], now_ms=0)
     engine.submit([Limit("a", "1/s")], now_ms=0, **options)
     [send] = engine.events(now_ms=0)
@@ -61,3 +63,14 @@ def test_a_cancelled_request_is_not_revived():
     engine.cancel(send.handle)
     engine._send_delayed(send, 100)
     assert send.not_after_ms == 60
+
+
+def test_a_first_round_of_no_length_is_followed_by_an_immediate_replay():
+    class TwoCopies(Schedule):
+        def get_gap(self, round_index):
+            return round_index
+
+    engine, _ = first_send(policy=RequestPolicy(20, 1, TwoCopies()))
+    assert engine.deadline_ms == 0
+    assert [send.kind for send in tick(engine, 0)] == ["replay"]
+    assert engine.deadline_ms == 20

@@ -51,6 +51,7 @@ def test_the_window_is_left_alone_while_nothing_queues():
 @pytest.mark.parametrize("floor", [8, 3])
 def test_a_path_that_has_become_slower_is_the_new_normal(floor):
     loaded = Loaded(window=floor)
+    loaded.sends += loaded.rig.burst(10)[1]  # so that the queue outlasts the test
     assert loaded.answer(1, 60) == floor
     assert [loaded.answer(1, 0) for _ in range(8)] == [floor] * 7 + [floor + 1]
 
