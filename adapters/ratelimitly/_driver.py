@@ -247,6 +247,7 @@ class Driver(ABC):
 
     def release(self) -> None:
         self.released = True
+        self._batch_room = self._batch_size = 0
         self.armed_ms = inf
         self.arm(inf)
         self.close_all_sockets()
