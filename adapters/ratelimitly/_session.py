@@ -55,6 +55,8 @@ class Session:
         for name, function in functions.items():
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+        if not isinstance(engine_options.get("steering", False), bool):
+            raise TypeError("steering must be True or False")
         if dns_server is not None:
             parse_dns_server(dns_server)
         self.auth_info = auth_info
@@ -66,7 +68,9 @@ class Session:
         self.driver: Any = None
         self._resolver = resolver
         self._dns_server = dns_server
-        self._engine_options = {"unix_ms": unix_ms or _wall_clock_ms, **engine_options}
+        # A user's clock is likely to be `time.time() * 1000`, and the wire takes an integer.
+        clock = _wall_clock_ms if unix_ms is None else lambda: int(unix_ms())
+        self._engine_options = {"unix_ms": clock, **engine_options}
         self._binding_locks: dict[int, threading.Lock] = {}
         self.engine = self._new_engine(policy)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import time
 import traceback
 
 import pytest
@@ -172,6 +173,7 @@ def test_the_key_comes_from_the_environment_or_the_error_says_so(runtime, monkey
         ("max_queued", -1),
         ("max_queue_ms", "1"),
         ("report_delay_ms", -1),
+        ("steering", "no"),
         ("clock_ms", 5),
         ("socket_factory", 5),
     ],
@@ -195,3 +197,17 @@ def test_a_mistyped_key_is_in_no_frame_of_the_traceback():
         caught.type, caught.value, caught.tb.tb_next, capture_locals=True
     )
     assert KEY[-40:] not in "".join(report.format())
+
+
+def test_clock_ms_may_return_a_float():
+    policy = ratelimitly.default_request_policy(unit_ms=600)
+    with (
+        LocalCluster(replicas=1) as cluster,
+        ratelimitly.RateLimitlyClient(
+            cluster.auth_key,
+            policy=policy,
+            dns_server=cluster.dns_server,
+            clock_ms=lambda: time.time() * 1000,
+        ) as client,
+    ):
+        assert client.check(ratelimitly.Limit("orders", "1/minute"))
