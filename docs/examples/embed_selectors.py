@@ -1,6 +1,7 @@
 """The engine under a `selectors` loop, with fixed servers: eight requests at once.
 
-Run it with RATELIMITLY_AUTH_KEY set, and one SERVER_ID@IPV4:PORT argument for each server.
+Run it with RATELIMITLY_AUTH_KEY set, and one SERVER_ID@IPV4:PORT argument for each server:
+`ratelimitly doctor` lists their ids and addresses.
 """
 
 import os
@@ -31,6 +32,8 @@ def parse_endpoint(text):
     return ServerEndpoint(socket.AF_INET, (host, int(port)), int(server_id), text)
 
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 engine = Engine(
     parse_auth_key(os.environ["RATELIMITLY_AUTH_KEY"]),
     default_request_policy(unit_ms=300),

@@ -39,7 +39,9 @@ class Cluster:
         if isinstance(self.rtt_ms, Sequence):
             self.__dict__["rtt_ms"] = tuple(self.rtt_ms)
             if len(self.rtt_ms) != self.replicas:
-                raise ValueError(f"rtt_ms must be one number, or one for each of {self.replicas}")
+                raise ValueError(
+                    f"rtt_ms must be one number, or one for each of {self.replicas} replicas"
+                )
         for index in range(self.replicas):
             require_time("rtt_ms", self._rtt_ms_of(index))
         require_time("jitter_ms", self.jitter_ms)

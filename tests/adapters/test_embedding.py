@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -90,3 +92,10 @@ def test_the_page_names_every_input_option_and_event():
         names += [event.__name__, *[field.name for field in dataclasses.fields(event)]]
     in_code = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     assert [name for name in names if name not in in_code] == []
+
+
+def test_the_selectors_example_says_what_it_needs_without_servers():
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "embed_selectors.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "SERVER_ID@IPV4:PORT" in done.stderr
