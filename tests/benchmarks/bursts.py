@@ -1,12 +1,13 @@
 """10,000 callers at once, on each runtime, under the default 60 ms policy."""
 
 import asyncio
+import gc
 import logging
 import socket
 import time
 from collections import Counter
 from contextlib import contextmanager
-from itertools import count
+from statistics import median
 
 import anyio
 import click
@@ -22,7 +23,7 @@ from ratelimitly.discovery import ServerEndpoint
 from tests.benchmarks import servers
 
 CALLERS = 10_000
-LIMIT = Limit("burst", "1000000/second")
+REQUESTS = [[Limit("burst", "1000000/second").per(number)] for number in range(CALLERS)]
 
 
 class RefusesLargerBuffer(socket.socket):
@@ -32,29 +33,47 @@ class RefusesLargerBuffer(socket.socket):
         super().setsockopt(level, option, value)
 
 
-async def burst_of_tasks(client, open_group, event_class, idle):
-    statuses = Counter()
-    all_waiting = event_class()
-    arrivals = count(1)
+class Burst:
+    def __init__(self):
+        gc.collect()
+        self.statuses = Counter()
+        self._arrivals = 0
+        self._began = time.perf_counter()
 
-    async def caller(number):
+    def arrive(self):
+        """Returns whether this is the last caller to start."""
+        self._arrivals += 1
+        self._all_started = time.perf_counter()
+        return self._arrivals == CALLERS
+
+    def end(self):
+        now = time.perf_counter()
+        self.total_ms = (now - self._began) * 1000
+        self.after_start_ms = (now - self._all_started) * 1000
+        return self
+
+
+async def burst_of_tasks(client, open_group, event_class, idle):
+    all_waiting = event_class()
+
+    async def caller(request):
+        if burst.arrive():
+            all_waiting.set()
         if idle:
-            if next(arrivals) == CALLERS:
-                all_waiting.set()
             await all_waiting.wait()
         else:
-            statuses[(await client.check_rate_limit([LIMIT.per(number)]))[0]] += 1
+            burst.statuses[(await client.check_rate_limit(request))[0]] += 1
 
     async with client:
         await client.warm_up()
-        started = time.perf_counter()
+        burst = Burst()
         async with open_group() as group:
-            for number in range(CALLERS):
+            for request in REQUESTS:
                 if hasattr(group, "start_soon"):
-                    group.start_soon(caller, number)
+                    group.start_soon(caller, request)
                 else:
-                    group.create_task(caller(number))
-        return statuses, time.perf_counter() - started
+                    group.create_task(caller(request))
+        return burst.end()
 
 
 def on_asyncio(options, idle):
@@ -73,22 +92,21 @@ def on_anyio(options, idle):
 
 
 def on_gevent(options, idle):
-    statuses = Counter()
     all_waiting = gevent.event.Event()
 
-    def caller(number):
+    def caller(request):
+        if burst.arrive():
+            all_waiting.set()
         if idle:
-            if number == CALLERS - 1:
-                all_waiting.set()
             all_waiting.wait()
         else:
-            statuses[client.check_rate_limit([LIMIT.per(number)])[0]] += 1
+            burst.statuses[client.check_rate_limit(request)[0]] += 1
 
     with ratelimitly.gevent.Client(**options) as client:
         client.warm_up()
-        started = time.perf_counter()
-        gevent.joinall([gevent.spawn(caller, n) for n in range(CALLERS)], raise_error=True)
-        return statuses, time.perf_counter() - started
+        burst = Burst()
+        gevent.joinall([gevent.spawn(caller, request) for request in REQUESTS], raise_error=True)
+        return burst.end()
 
 
 RUNTIMES = {"asyncio": on_asyncio, "trio": on_trio, "anyio": on_anyio, "gevent": on_gevent}
@@ -127,17 +145,21 @@ def main(repeats):
             },
             "all silent": options_for([silent] * 3),
         }
-        print("| replicas | runtime | fewest decided | slowest burst, ms | callers alone, ms |")
+        print("| replicas | runtime | fewest decided | ms in all | ms after the last start |")
         print("|---|---|---|---|---|")
         for scenario, options in scenarios.items():
             for name, run in RUNTIMES.items():
-                bursts = [run(options, idle=False) for _ in range(repeats)]
-                # The runtime's own time to start and wake as many callers that ask nothing.
-                alone = max(run(options, idle=True)[1] for _ in range(repeats))
-                decided = min(statuses[RCLIENT_OK] for statuses, _ in bursts)
-                slowest = max(seconds for _, seconds in bursts)
-                times = f"{slowest * 1000:.0f} | {alone * 1000:.0f}"
-                print(f"| {scenario} | {name} | {decided:,} | {times} |")
+                print_row(scenario, name, [run(options, idle=False) for _ in range(repeats)])
+        # The runtime's own time to start and wake as many callers, which ask nothing.
+        for name, run in RUNTIMES.items():
+            print_row("no calls", name, [run(healthy, idle=True) for _ in range(repeats)])
+
+
+def print_row(scenario, runtime, bursts):
+    decided = min(burst.statuses[RCLIENT_OK] for burst in bursts)
+    total_ms = median(burst.total_ms for burst in bursts)
+    after_start_ms = median(burst.after_start_ms for burst in bursts)
+    print(f"| {scenario} | {runtime} | {decided:,} | {total_ms:.0f} | {after_start_ms:.0f} |")
 
 
 if __name__ == "__main__":
