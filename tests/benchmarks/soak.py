@@ -18,7 +18,7 @@ from tests.benchmarks.bursts import options_for
 
 CALLERS = 200
 CHECKPOINTS = 10
-LOSS = 0.02
+LOSS = 0.05
 CANCELLED = 0.02
 LIMIT = Limit("soak", "1000000/second")
 
@@ -64,7 +64,7 @@ async def soak(ports, decisions):
 @click.option("--decisions", default=1_000_000)
 def main(decisions):
     logging.getLogger("ratelimitly").setLevel(logging.ERROR)
-    with servers.responder(2, steer=True) as responder:
+    with servers.responder(2, delay_ms=3, steer=True) as responder:
         asyncio.run(soak(responder.ports, decisions))
 
 

@@ -1,5 +1,6 @@
 """`ratelimitly serve`."""
 
+import gc
 import os
 import shlex
 import signal
@@ -17,6 +18,8 @@ from ._key import write_key
 if TYPE_CHECKING:
     from ..local import LocalCluster
 
+_MAX_SECONDS_UNCOLLECTED = 300
+_IDLE_CPU_SHARE = 0.02
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -70,8 +73,24 @@ def serve(
         click.echo(f"# Replicas listen on {host}, UDP ports {ports}. Ctrl-C stops them.", err=True)
         for name, value in cluster.environ.items():
             click.echo(f"export {name}={shlex.quote(value)}")
+        _collect_garbage_when_idle()
+
+
+def _collect_garbage_when_idle() -> None:
+    """Runs for ever. In a burst, a collection would pause the replicas for most of a horizon."""
+    gc.freeze()
+    gc.disable()
+    try:
         while True:
-            time.sleep(1)  # a signal that lands on the cluster's thread doesn't end a sleep
+            for _ in range(_MAX_SECONDS_UNCOLLECTED):
+                cpu_seconds = time.process_time()
+                time.sleep(1)  # a signal that lands on the cluster's thread doesn't end a sleep
+                if time.process_time() - cpu_seconds < _IDLE_CPU_SHARE:
+                    break
+            gc.collect()
+    finally:
+        gc.enable()
+        gc.unfreeze()
 
 
 @contextmanager
