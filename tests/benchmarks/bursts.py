@@ -39,6 +39,7 @@ class Burst:
         self.statuses = Counter()
         self._arrivals = 0
         self._began = time.perf_counter()
+        self._cpu_before = time.process_time()
 
     def arrive(self):
         """Returns whether this is the last caller to start."""
@@ -50,6 +51,7 @@ class Burst:
         now = time.perf_counter()
         self.total_ms = (now - self._began) * 1000
         self.after_start_ms = (now - self._all_started) * 1000
+        self.idle_ms = max(0, self.total_ms - (time.process_time() - self._cpu_before) * 1000)
         return self
 
 
@@ -145,8 +147,8 @@ def main(repeats):
             },
             "all silent": options_for([silent] * 3),
         }
-        print("| replicas | runtime | fewest decided | ms in all | ms after the last start |")
-        print("|---|---|---|---|---|")
+        print("| replicas | runtime | fewest decided | ms in all | after the last start | idle |")
+        print("|---|---|---|---|---|---|")
         for scenario, options in scenarios.items():
             for name, run in RUNTIMES.items():
                 print_row(scenario, name, [run(options, idle=False) for _ in range(repeats)])
@@ -159,7 +161,9 @@ def print_row(scenario, runtime, bursts):
     decided = min(burst.statuses[RCLIENT_OK] for burst in bursts)
     total_ms = median(burst.total_ms for burst in bursts)
     after_start_ms = median(burst.after_start_ms for burst in bursts)
-    print(f"| {scenario} | {runtime} | {decided:,} | {total_ms:.0f} | {after_start_ms:.0f} |")
+    idle_ms = median(burst.idle_ms for burst in bursts)
+    times = f"{total_ms:.0f} | {after_start_ms:.0f} | {idle_ms:.0f}"
+    print(f"| {scenario} | {runtime} | {decided:,} | {times} |")
 
 
 if __name__ == "__main__":
