@@ -27,11 +27,10 @@ from ratelimitly_core import (
 from ratelimitly_core._checks import require_number
 
 from ._driver import Start
+from ._environment import KEY_VARIABLE
 from ._session import AnyDriver, Resolver, Session
 from ._sockets import SocketFactory
 from ._waiting import Wait
-
-KEY_VARIABLE = "RATELIMITLY_AUTH_KEY"
 
 
 class BaseClient(Generic[AnyDriver]):

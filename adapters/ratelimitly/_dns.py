@@ -14,13 +14,14 @@ from ratelimitly_core import ServerEndpoint
 from ratelimitly_core._checks import U64_MAX
 from ratelimitly_core.engine._membership import MAX_ENDPOINTS, keep_oldest
 
+from ._environment import DNS_SERVER_VARIABLE
+
 if TYPE_CHECKING:
     from dns.message import Message
     from dns.name import Name
     from dns.resolver import Resolver
     from dns.rrset import RRset
 
-DNS_SERVER_VARIABLE = "RCLIENT_DNS_SERVER"
 # Short enough that a lost query is repeated while the first callers still wait.
 _ATTEMPT_SECONDS = 0.8
 _SRV_SECONDS = 4.0

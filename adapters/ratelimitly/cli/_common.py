@@ -11,7 +11,8 @@ import click
 
 from ratelimitly_core import InvalidKey
 
-KEY_VARIABLE = "RATELIMITLY_AUTH_KEY"
+from .._environment import KEY_VARIABLE
+
 _KEY_PATTERN = r"(?i)rl-(aes|cookie)1[0-9a-z]{20}"
 _MAX_KEY_FILE_SIZE = 8192
 _EXIT_INTERRUPTED = 130

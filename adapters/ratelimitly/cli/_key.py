@@ -10,8 +10,8 @@ import click
 
 from ratelimitly_core import parse_auth_key
 
+from .._environment import KEY_VARIABLE
 from ._common import (
-    KEY_VARIABLE,
     Misuse,
     as_misuse,
     auth_type_option,

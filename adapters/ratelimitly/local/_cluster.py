@@ -8,6 +8,7 @@ from ratelimitly_core import ServerEndpoint, encode_auth_key, parse_auth_key
 from ratelimitly_core._checks import U16_MAX, require_int
 from ratelimitly_core.engine._membership import MAX_ENDPOINTS
 
+from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE
 from ._keys import new_auth_key
 from ._loop import Loop
 from ._replica import LocalReplica, Site
@@ -98,7 +99,7 @@ class LocalCluster:
     @property
     def environ(self) -> dict[str, str]:
         """The two environment variables that point a client here."""
-        return {"RATELIMITLY_AUTH_KEY": self._auth_key, "RCLIENT_DNS_SERVER": self.dns_server}
+        return {KEY_VARIABLE: self._auth_key, DNS_SERVER_VARIABLE: self.dns_server}
 
     @property
     def replicas(self) -> tuple[LocalReplica, ...]:
