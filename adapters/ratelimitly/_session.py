@@ -18,7 +18,7 @@ from ratelimitly_core import (
 )
 
 from . import _install  # noqa: F401 - warns even when the official package has our __init__
-from ._dns import LookupFailed, look_up, parse_dns_server
+from ._io.dns import LookupFailed, look_up, parse_dns_server
 from ._sockets import SocketFactory
 
 if TYPE_CHECKING:

@@ -2,10 +2,12 @@
 
 from ._engine import Engine
 from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send
+from ._membership import MAX_ENDPOINTS, keep_oldest
 from ._statistics import Statistics
 from ._steering import steering_ports
 
 __all__ = [
+    "MAX_ENDPOINTS",
     "ChangePort",
     "CloseOldPort",
     "Complete",
@@ -14,5 +16,6 @@ __all__ = [
     "Resolve",
     "Send",
     "Statistics",
+    "keep_oldest",
     "steering_ports",
 ]

@@ -11,7 +11,8 @@ import dns.rcode
 import dns.resolver
 import pytest
 
-from ratelimitly import NoServers, _dns
+from ratelimitly import NoServers
+from ratelimitly._io import dns as _dns
 from ratelimitly.blocking import Client
 from ratelimitly.discovery import ServerEndpoint, discover_server_endpoints, server_id_from_target
 from ratelimitly.local import new_auth_key

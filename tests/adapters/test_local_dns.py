@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimitly._dns import LookupFailed, look_up
+from ratelimitly._io.dns import LookupFailed, look_up
 from ratelimitly.local import LocalCluster
 from ratelimitly.local._responder import answer
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ratelimitly_core import InvalidKey, RequestPolicy, ServerEndpoint, parse_auth_key
 
-from .._dns import LookupFailed, look_up
 from .._environment import DNS_SERVER_VARIABLE
+from .._io.dns import LookupFailed, look_up
 from ._common import read_key
 from ._diagnosis import (
     Finding,

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from ratelimitly_core import ServerEndpoint, encode_auth_key, parse_auth_key
 from ratelimitly_core._checks import U16_MAX, require_int
-from ratelimitly_core.engine._membership import MAX_ENDPOINTS
+from ratelimitly_core.engine import MAX_ENDPOINTS
 
 from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE
 from ._keys import new_auth_key

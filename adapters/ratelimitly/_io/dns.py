@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from ratelimitly_core import ServerEndpoint
 from ratelimitly_core._checks import U64_MAX
-from ratelimitly_core.engine._membership import MAX_ENDPOINTS, keep_oldest
+from ratelimitly_core.engine import MAX_ENDPOINTS, keep_oldest
 
-from ._environment import DNS_SERVER_VARIABLE
+from .._environment import DNS_SERVER_VARIABLE
 
 if TYPE_CHECKING:
     from dns.message import Message
