@@ -11,6 +11,7 @@ from ._composition import (
     NoOpRateLimitingStrategy,
     strategy_for_environment,
 )
+from ._gate import StrategyGate
 from ._gradient import GradientRateLimitingStrategy
 from ._interfaces import FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo, ScalingStrategy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
@@ -71,6 +72,7 @@ __all__ = [
     "SinkStatistics",
     "SinkWriterMachine",
     "State",
+    "StrategyGate",
     "TCPLikeScalingStrategy",
     "TimelinePoint",
     "TokenBucketRateLimitingStrategy",

@@ -4,10 +4,12 @@ import enum
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from . import _checks
 from ._in_flight import InFlight
 from ._interfaces import ANY_SIZE, RequestInfo, ResultInfo
+from ._notices import notify
 
 _SLICES_PER_WINDOW = 20
 
@@ -40,6 +42,7 @@ class CircuitBreakerRateLimitingStrategy:
 
     `on_transition(old, new, at_ms)` is called from the two `register` methods only, so the move
     to half-open is reported when the first probe starts, with the time at which it happened.
+    Behind a gate or a writer, it is called just afterwards, outside their locks.
     """
 
     def __init__(
@@ -90,7 +93,7 @@ class CircuitBreakerRateLimitingStrategy:
         self._in_flight.start(request, now_ms)
         if self._state is State.HALF_OPEN:
             self._probe_starts_ms.append(now_ms)
-        self._announce()
+        self._announce(request)
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
         self._catch_up(now_ms)
@@ -99,7 +102,7 @@ class CircuitBreakerRateLimitingStrategy:
                 self._finish_probe(result, now_ms)
             elif self._state is State.CLOSED and result.is_sample:
                 self._count(result, now_ms)
-        self._announce()
+        self._announce(result)
 
     def should_block(self, request: RequestInfo, now_ms: float) -> bool:
         return max(1, request.batch_size) > self.get_max_batch_size(now_ms)
@@ -171,9 +174,9 @@ class CircuitBreakerRateLimitingStrategy:
         self._probe_starts_ms.clear()
         self._in_flight.mark(at_ms)
 
-    def _announce(self) -> None:
+    def _announce(self, about: RequestInfo | ResultInfo) -> None:
         # Last of all, so that a callback that raises leaves the breaker consistent.
         while self._unannounced:
             transition = self._unannounced.popleft()
             if self._on_transition is not None:
-                self._on_transition(*transition)
+                notify(about, partial(self._on_transition, *transition))

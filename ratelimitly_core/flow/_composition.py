@@ -8,6 +8,7 @@ from . import _checks
 from ._breaker import CircuitBreakerRateLimitingStrategy
 from ._in_flight import InFlight
 from ._interfaces import ANY_SIZE, FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo
+from ._notices import notify
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 
@@ -98,20 +99,20 @@ class MetricsEnabledRateLimitingStrategy:
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
         self._delegate.register_in_flight_request(request, now_ms)
         self._wait_is_counted = False
-        self._metrics.increment("requests_allowed")
-        self._metrics.set_gauge("current_batch_size", request.batch_size)
+        notify(request, lambda: self._metrics.increment("requests_allowed"))
+        notify(request, lambda: self._metrics.set_gauge("current_batch_size", request.batch_size))
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
         self._delegate.register_completed_request(result, now_ms)
         latency_ms = result.latency_ms(now_ms)
         if result.is_sample and latency_ms is not None:
-            self._metrics.observe("request_latency", latency_ms)
+            notify(result, lambda: self._metrics.observe("request_latency", latency_ms))
 
     def should_block(self, request: RequestInfo, now_ms: float) -> bool:
         blocked = self._delegate.should_block(request, now_ms)
         if blocked and not self._wait_is_counted:
             self._wait_is_counted = True
-            self._metrics.increment("requests_blocked")
+            notify(request, lambda: self._metrics.increment("requests_blocked"))
         return blocked
 
     def get_max_batch_size(self, now_ms: float) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from . import _checks
+from ._notices import CarriesNotices
 
 # The maximum batch of a strategy that sets none.
 ANY_SIZE = 2**31 - 1
@@ -11,7 +12,7 @@ DEFAULT_CEILING = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class RequestInfo:
+class RequestInfo(CarriesNotices):
     """A request that is about to start, with `batch_size` messages in it."""
 
     batch_size: int
@@ -21,7 +22,7 @@ class RequestInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class ResultInfo:
+class ResultInfo(CarriesNotices):
     """How a request ended.
 
     `started_ms` is the `now_ms` at which it was registered. Without it a strategy has no
