@@ -1,6 +1,8 @@
 import socket
+import time
 from contextlib import ExitStack
 
+import dns.exception
 import dns.flags
 import dns.message
 import dns.query
@@ -101,9 +103,89 @@ def test_a_damaged_query_gets_silence_or_a_response_to_it(cluster, damage):
     wire = bytearray(dns.message.make_query(SERVICE, "SRV", use_edns=True, id=1).to_wire())
     for offset, value in damage:
         wire[offset % len(wire)] = value
-    response = answer(bytes(wire), cluster.endpoints, over_tcp=False)
-    assert response is None or dns.message.from_wire(response).id == int.from_bytes(wire[:2])
+    response = answer(bytes(wire), cluster.endpoints, {}, over_tcp=False)
+    assert response is None or dns.message.from_wire(response.wire).id == int.from_bytes(wire[:2])
 
 
 def test_a_response_is_never_answered(cluster):
-    assert answer(ask(cluster, SERVICE, "SRV").to_wire(), cluster.endpoints, over_tcp=False) is None
+    response = ask(cluster, SERVICE, "SRV").to_wire()
+    assert answer(response, cluster.endpoints, {}, over_tcp=False) is None
+
+
+@pytest.fixture
+def faulty():
+    with LocalCluster(dns_faults=True) as running:
+        yield running
+
+
+def targets_with_addresses(cluster):
+    response = ask(cluster, SERVICE, "SRV")
+    assert len(response.answer[0]) == len(cluster.replicas)
+    return {each.name.to_text(True) for each in response.additional}
+
+
+@pytest.mark.parametrize("transport", [dns.query.udp, dns.query.tcp])
+@pytest.mark.parametrize("failure", ["timeout", "servfail", "nxdomain"])
+def test_one_replicas_address_fails_and_recovers(faulty, failure, transport):
+    first, *others = targets = [each.target for each in faulty.endpoints]
+    faulty.replicas[0].fail_dns(failure)
+    assert targets_with_addresses(faulty) == set(others)
+    assert ask(faulty, others[0], "A", transport).answer
+    for kind in ("A", "AAAA"):
+        if failure == "timeout":
+            host, port = address_of(faulty)
+            with pytest.raises(dns.exception.Timeout):
+                transport(dns.message.make_query(first.upper(), kind), host, 0.1, port)
+        else:
+            response = ask(faulty, first.upper(), kind, transport)
+            assert (response.rcode().name, response.answer) == (failure.upper(), [])
+    faulty.replicas[0].fail_dns(None)
+    assert targets_with_addresses(faulty) == set(targets)
+    assert ask(faulty, first, "A", transport).answer
+
+
+@pytest.mark.parametrize("transport", [dns.query.udp, dns.query.tcp])
+def test_a_slow_address_arrives_late(faulty, transport):
+    first, *others = [each.target for each in faulty.endpoints]
+    faulty.replicas[0].delay_dns(150)
+    assert targets_with_addresses(faulty) == set(others)
+    started = time.monotonic()
+    assert ask(faulty, first, "A", transport).answer[0][0].address == "127.0.0.1"
+    assert time.monotonic() - started >= 0.15
+    faulty.replicas[0].delay_dns(0)
+    assert first in targets_with_addresses(faulty)
+
+
+def test_a_held_answer_holds_up_no_other_and_may_outlive_its_connection(faulty):
+    first, second, third = faulty.replicas
+    first.delay_dns(60_000)
+    second.delay_dns(50)
+    with socket.create_connection(address_of(faulty), 20) as connection:
+        for replica in faulty.replicas:
+            dns.query.send_tcp(connection, dns.message.make_query(replica.endpoint.target, "A"))
+        names = [dns.query.receive_tcp(connection)[0].answer[0].name for _ in range(2)]
+        assert {each.to_text(True) for each in names} == {
+            each.endpoint.target for each in (second, third)
+        }
+        dns.query.send_tcp(connection, dns.message.make_query(second.endpoint.target, "A"))
+    assert ask(faulty, second.endpoint.target, "A").answer
+    assert ask(faulty, third.endpoint.target, "A", dns.query.tcp).answer
+
+
+def test_a_lookup_feels_the_faults(faulty):
+    faulty.replicas[0].fail_dns("servfail")
+    faulty.replicas[1].delay_dns(1)
+    assert look_up("tenant.test", faulty.dns_server).endpoints == faulty.endpoints[1:]
+    faulty.replicas[0].restart()
+    assert look_up("tenant.test", faulty.dns_server).endpoints == faulty.endpoints
+
+
+def test_a_fault_that_would_do_nothing_is_refused(cluster, faulty):
+    with pytest.raises(RuntimeError, match="dns_faults=True"):
+        cluster.replicas[0].fail_dns()
+    with pytest.raises(RuntimeError, match="dns_faults=True"):
+        cluster.replicas[0].delay_dns(1)
+    with pytest.raises(ValueError, match="servfail"):
+        faulty.replicas[0].fail_dns("slow")
+    with pytest.raises(ValueError, match="delay_ms"):
+        faulty.replicas[0].delay_dns(-1)

@@ -23,6 +23,8 @@ class LocalCluster:
 
     Use it in `with`, or call `start` and `close`. Without `auth_key` it makes a key of
     `auth_type`. `record_charges` keeps every grant for `LocalReplica.charges`, without bound.
+    `dns_faults` gives the replicas names that only this DNS server knows, for
+    `LocalReplica.fail_dns` and `delay_dns`.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class LocalCluster:
         dns_port: int = 0,
         dns_ttl_s: int = 1,
         record_charges: bool = False,
+        dns_faults: bool = False,
     ) -> None:
         self._replica_count = require_int("replicas", replicas, 1, MAX_ENDPOINTS)
         self._dns_port = require_int("dns_port", dns_port, 0, U16_MAX)
@@ -54,6 +57,7 @@ class LocalCluster:
             host=_require_own_address(host),
             dns_ttl_ms=1000 * require_int("dns_ttl_s", dns_ttl_s, 0, 86_400),
             record_charges=record_charges,
+            dns_faults=dns_faults,
             next_server_id=self._next_server_id,
         )
         self._last_server_id = 0
@@ -65,7 +69,11 @@ class LocalCluster:
             raise RuntimeError("the LocalCluster has been started before: make a new one")
         try:
             responder = Responder(
-                self._loop, self._site.host, self._dns_port, lambda: self.endpoints
+                self._loop,
+                self._site.host,
+                self._dns_port,
+                lambda: self.endpoints,
+                lambda: {each.endpoint.target: each._dns_fault for each in self._replicas},
             )
             self._replicas = [LocalReplica(self._site) for _ in range(self._replica_count)]
             self._loop.start()

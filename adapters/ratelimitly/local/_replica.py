@@ -4,14 +4,16 @@ import os
 import time
 from _socket import socket as RawSocket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import get_args
 
 from ratelimitly_core import AuthKeyInfo, ServerEndpoint
 from ratelimitly_core._checks import require_number
 from ratelimitly_core.server import Charge, Replica, ReplicaStatistics
 
 from ._loop import Loop, bind_udp, family_of, send_or_lose
+from ._responder import NO_FAULT, AddressFault, DnsFailure
 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram is seen as one
 
@@ -25,6 +27,7 @@ class Site:
     host: str
     dns_ttl_ms: int
     record_charges: bool
+    dns_faults: bool
     next_server_id: Callable[[], int]
 
 
@@ -32,6 +35,7 @@ class LocalReplica:
     """One member of `LocalCluster.replicas`. Its methods take effect before they return."""
 
     _model: Replica
+    _dns_fault: AddressFault
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -83,9 +87,34 @@ class LocalReplica:
         """Ask, in every reply, for another source port. `advise_new_port(False)` ends that."""
         self._model.keep_port = not advise
 
+    def fail_dns(self, failure: DnsFailure | None = "timeout") -> None:
+        """Lose or fail the queries for this replica's address. `fail_dns(None)` ends that.
+
+        SRV answers still name the replica. It needs `LocalCluster(dns_faults=True)`.
+        """
+        self._require_dns_faults()
+        if failure is not None and failure not in get_args(DnsFailure):
+            raise ValueError(
+                f"failure must be 'timeout', 'servfail', 'nxdomain' or None, not {failure!r:.80}"
+            )
+        self._dns_fault = replace(self._dns_fault, failure=failure)
+
+    def delay_dns(self, delay_ms: float) -> None:
+        """Hold the answers to the queries for this replica's address. 0 ends that.
+
+        It needs `LocalCluster(dns_faults=True)`.
+        """
+        self._require_dns_faults()
+        delay_s = require_number("delay_ms", delay_ms, zero_allowed=True) / 1000
+        self._dns_fault = replace(self._dns_fault, delay_s=delay_s)
+
     def __repr__(self) -> str:
         state = "running" if self.running else "stopped"
         return f"<LocalReplica {self.server_id} on port {self._port}, {state}>"
+
+    def _require_dns_faults(self) -> None:
+        if not self._site.dns_faults:
+            raise RuntimeError("faults in DNS need a LocalCluster(dns_faults=True)")
 
     def _start(self) -> None:
         site = self._site
@@ -98,6 +127,7 @@ class LocalReplica:
         self._delay_s = 0.0
         self._muted = False
         self._listed = True
+        self._dns_fault = NO_FAULT
         server_id = site.next_server_id()
         self._model = Replica(
             site.auth_info,
@@ -106,7 +136,9 @@ class LocalReplica:
             on_charge=self._charges.append if site.record_charges else None,
         )
         # Both suffixes are reserved, and `localhost` suits clients that ignore our address records.
-        suffix = "localhost" if site.host == "127.0.0.1" else "ratelimitly.test"
+        # But nobody asks DNS for a name under it, so no fault there would be felt.
+        on_localhost = site.host == "127.0.0.1" and not site.dns_faults
+        suffix = "localhost" if on_localhost else "ratelimitly.test"
         self._endpoint = ServerEndpoint(
             family_of(site.host),
             sock.getsockname(),

@@ -2,8 +2,11 @@
 
 import os
 from _socket import socket as RawSocket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from socket import AF_INET6, SO_REUSEADDR, SOCK_STREAM, SOL_SOCKET
+from typing import Literal, NamedTuple
 
 import dns.exception
 import dns.flags
@@ -26,9 +29,33 @@ _MAX_QUERY_SIZE = 4096
 _MAX_CONNECTIONS = 64
 _PORT_ATTEMPTS = 20
 
+DnsFailure = Literal["timeout", "servfail", "nxdomain"]
 
-def answer(wire: bytes, endpoints: Sequence[ServerEndpoint], *, over_tcp: bool) -> bytes | None:
-    """The response to a query, or `None` for anything that is not one."""
+
+@dataclass(frozen=True)
+class AddressFault:
+    """What happens to the queries for one target's address."""
+
+    failure: DnsFailure | None = None
+    delay_s: float = 0
+
+
+NO_FAULT = AddressFault()
+
+
+class Answer(NamedTuple):
+    wire: bytes
+    fault: AddressFault
+
+
+def answer(
+    wire: bytes,
+    endpoints: Sequence[ServerEndpoint],
+    faults: Mapping[str, AddressFault],
+    *,
+    over_tcp: bool,
+) -> Answer | None:
+    """The response to a query, or `None` for anything that is not one. `faults` go by target."""
     try:
         query = dns.message.from_wire(wire)
         response = dns.message.make_response(query, our_payload=_EDNS_UDP_SIZE)
@@ -36,15 +63,27 @@ def answer(wire: bytes, endpoints: Sequence[ServerEndpoint], *, over_tcp: bool) 
         return None
     if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
         return None
-    _fill_in(response, query.question[0], endpoints)
+    fault = faults.get(_target_of(query.question[0]), NO_FAULT)
+    if fault.failure in ("servfail", "nxdomain"):
+        response.set_rcode(dns.rcode.from_text(fault.failure))
+    else:
+        _fill_in(response, query.question[0], endpoints)
+    # A client asks for an address only if the SRV answer doesn't carry it.
+    response.additional = [
+        each for each in response.additional if faults.get(_target_of(each), NO_FAULT) == NO_FAULT
+    ]
     udp_size = min(max(query.payload, _PLAIN_UDP_SIZE), _EDNS_UDP_SIZE)
     try:
-        return response.to_wire(max_size=0xFFFF if over_tcp else udp_size)
+        return Answer(response.to_wire(max_size=0xFFFF if over_tcp else udp_size), fault)
     except dns.exception.TooBig:
         response.answer.clear()
         response.additional.clear()
         response.flags |= dns.flags.TC
-        return response.to_wire(max_size=0xFFFF)
+        return Answer(response.to_wire(max_size=0xFFFF), fault)
+
+
+def _target_of(records: dns.rrset.RRset) -> str:
+    return records.name.canonicalize().to_text(omit_final_dot=True)
 
 
 def _fill_in(
@@ -75,10 +114,16 @@ def _address_record(endpoint: ServerEndpoint) -> dns.rrset.RRset:
 
 class Responder:
     def __init__(
-        self, loop: Loop, host: str, port: int, endpoints: Callable[[], Sequence[ServerEndpoint]]
+        self,
+        loop: Loop,
+        host: str,
+        port: int,
+        endpoints: Callable[[], Sequence[ServerEndpoint]],
+        faults: Callable[[], Mapping[str, AddressFault]],
     ) -> None:
         self._loop = loop
         self._endpoints = endpoints
+        self._faults = faults
         self._unread: dict[RawSocket, bytes] = {}
         self._udp, self._listener = _bind_both(host, port)
         self.port: int = self._udp.getsockname()[1]
@@ -87,8 +132,19 @@ class Responder:
 
     def _serve_datagram(self) -> None:
         query, sender = self._udp.recvfrom(_MAX_QUERY_SIZE)
-        if response := answer(query, self._endpoints(), over_tcp=False):
-            send_or_lose(self._udp, response, sender)
+        self._respond(query, lambda wire: send_or_lose(self._udp, wire, sender), over_tcp=False)
+
+    def _respond(self, query: bytes, send: Callable[[bytes], None], *, over_tcp: bool) -> bool:
+        """Returns whether it was a query."""
+        response = answer(query, self._endpoints(), self._faults(), over_tcp=over_tcp)
+        if response is None:
+            return False
+        if response.fault.failure != "timeout":
+            if response.fault.delay_s:
+                self._loop.call_later(response.fault.delay_s, partial(send, response.wire))
+            else:
+                send(response.wire)
+        return True
 
     def _accept(self) -> None:
         # The public accept() would wrap the descriptor in gevent's socket, once that is patched in.
@@ -115,16 +171,18 @@ class Responder:
         received = connection.recv(_MAX_QUERY_SIZE)
         unread = self._unread[connection] + received
         while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
-            response = answer(unread[2:end], self._endpoints(), over_tcp=True)
-            if response is None:
+            was_query = self._respond(unread[2:end], partial(self._send, connection), over_tcp=True)
+            if not was_query or connection not in self._unread:
                 return False
-            try:
-                connection.sendall(len(response).to_bytes(2) + response)
-            except BlockingIOError:
-                return False  # the peer asks without reading
             unread = unread[end:]
         self._unread[connection] = unread
         return bool(received)
+
+    def _send(self, connection: RawSocket, wire: bytes) -> None:
+        try:
+            connection.sendall(len(wire).to_bytes(2) + wire)
+        except OSError:  # the peer has gone, or asks without reading
+            self._hang_up(connection)
 
     def _hang_up(self, connection: RawSocket) -> None:
         self._unread.pop(connection, None)
