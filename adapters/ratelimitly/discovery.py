@@ -10,6 +10,6 @@ __all__ = ["ServerEndpoint", "discover_server_endpoints", "server_id_from_target
 def discover_server_endpoints(dns_srv_domain: str) -> list[ServerEndpoint]:
     """The domain's endpoints, oldest server first. It blocks, and raises dnspython's errors."""
     try:
-        return look_up(dns_srv_domain).endpoints
+        return look_up(dns_srv_domain, patient=True).endpoints
     except LookupFailed as failure:
         raise failure.__cause__ or failure from None

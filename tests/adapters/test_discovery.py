@@ -1,7 +1,10 @@
 """SRV discovery against a scripted DNS server, with hostile answers too."""
 
+import _thread
 import socket
+import threading
 import time
+from unittest.mock import Mock
 
 import dns.exception
 import dns.flags
@@ -14,9 +17,11 @@ import pytest
 from ratelimitly import NoServers
 from ratelimitly._io import dns as _dns
 from ratelimitly.blocking import Client
+from ratelimitly.cli._examination import _discover
 from ratelimitly.discovery import ServerEndpoint, discover_server_endpoints, server_id_from_target
 from ratelimitly.local import new_auth_key
 from tests.support.dns_server import ScriptedDns, records
+from tests.support.programs import run_alone
 
 KEY = new_auth_key()
 
@@ -299,3 +304,291 @@ def test_a_bad_dns_server_is_named(text, monkeypatch, caplog):
     with pytest.raises(NoServers):
         warm_up()
     assert "RCLIENT_DNS_SERVER" in caplog.text
+
+
+def list_targets(server, count):
+    server.srv = [f"0 0 9 s-{n}.t.test." for n in range(1, count + 1)]
+    server.zone = [records(f"s-{n}.t.test.", "A", f"127.0.0.{n}") for n in range(1, count + 1)]
+
+
+def only_for(names, tamper, kinds=("A", "AAAA")):
+    """Tamper with the address answers of the targets whose first label is in `names`."""
+
+    def choose(response, over_tcp):
+        question = response.question[0]
+        chosen = question.name[0].decode() in names and question.rdtype.name in kinds
+        return tamper(response, over_tcp) if chosen else [response]
+
+    return choose
+
+
+def ids_of(found):
+    return [each.server_id for each in found.endpoints]
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind", "ids", "unresolved"),
+    [
+        ("silence", "A", [2], [1]),
+        ("server failure", "A", [2], [1]),
+        ("refused", "A", [2], [1]),
+        ("server failure", "AAAA", [1, 2], [1]),
+        ("no such name", "AAAA", [1, 2], []),
+    ],
+)
+def test_a_target_is_unresolved_if_one_of_its_queries_gets_no_answer(
+    server, failure, kind, ids, unresolved
+):
+    list_targets(server, 2)
+    server.srv += ["0 0 10 s-1.t.test.", "0 0 9 s-3.gone.test.", "0 0 9 s-4.empty.test."]
+    server.zone.append(records("s-4.empty.test.", "TXT", "no address"))
+    server.tamper = only_for(["s-1"], FAILURES[failure], [kind])
+    found = _dns.look_up("t.test")
+    assert (sorted(set(ids_of(found))), found.unresolved) == (ids, unresolved)
+
+
+@pytest.mark.parametrize(
+    ("error", "unresolved"),
+    [
+        (socket.gaierror(socket.EAI_AGAIN, "try again"), [1]),
+        (OSError("too many open files"), [1]),
+        (socket.gaierror(socket.EAI_NONAME, "unknown name"), []),
+        (UnicodeError("label too long"), []),
+    ],
+)
+def test_only_a_temporary_error_of_the_system_leaves_a_target_unresolved(
+    system_server, monkeypatch, error, unresolved
+):
+    monkeypatch.setattr(socket, "getaddrinfo", Mock(side_effect=error))
+    list_targets(system_server, 1)
+    found = _dns.look_up("t.test")
+    assert (found.endpoints, found.unresolved) == ([], unresolved)
+
+
+def test_hung_targets_leave_the_first_caller_the_others(server):
+    list_targets(server, 4)
+    server.tamper = only_for(["s-1", "s-2"], FAILURES["silence"])
+    assert warm_up() == 2
+
+
+def test_targets_that_hang_in_the_system_leave_the_first_caller_the_others(
+    system_server, system, monkeypatch
+):
+    answer, over = socket.getaddrinfo, threading.Event()
+
+    def getaddrinfo(host, *arguments, **options):
+        if host not in system:
+            over.wait(30)
+        return answer(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    list_targets(system_server, 3)
+    system["s-3.t.test"] = ["127.0.0.3"]
+    try:
+        assert warm_up() == 1
+    finally:
+        over.set()
+
+
+def test_address_lookups_run_side_by_side_up_to_a_bound(system_server, monkeypatch):
+    together, threads = threading.Barrier(32), set()
+
+    def getaddrinfo(host, port, type):
+        threads.add(threading.get_ident())
+        together.wait(10)
+        return [(0, type, 0, "", ("127.0.0.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    list_targets(system_server, 64)
+    assert len(discover()) == 64
+    assert len(threads) == 32
+
+
+def test_a_patient_lookup_waits_for_a_target_that_is_slower_than_the_rest(server, monkeypatch):
+    monkeypatch.setattr(_dns, "_HURRY_SECONDS", 0.3)
+    list_targets(server, 2)
+    server.delay = lambda name, kind: 1.2 * name.startswith("s-1.")
+    assert _dns.look_up("t.test").unresolved == [1]
+    assert discover() == [(1, "127.0.0.1", 9), (2, "127.0.0.2", 9)]
+
+
+def test_without_threads_the_addresses_are_looked_up_in_turn(server, monkeypatch):
+    refuse = Mock(side_effect=RuntimeError("can't start new thread"))
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+    list_targets(server, 3)
+    assert ids_of(_dns.look_up("t.test")) == [1, 2, 3]
+    assert refuse.called
+
+
+def test_a_resolver_that_takes_a_second_serves_the_first_caller(server):
+    server.srv, server.delay = ["0 0 9 s-1.localhost."], lambda name, kind: 1
+    assert warm_up() == 1
+
+
+def test_a_slow_resolver_gets_time_for_the_addresses_too(server):
+    list_targets(server, 3)
+    server.additional, server.delay = server.zone[2:], lambda name, kind: 1
+    assert warm_up(dns_wait_ms=10_000) == 3
+
+
+def test_a_slow_resolver_gets_time_over_tcp_too(server):
+    server.srv = [f"0 0 9 s-{n}.localhost." for n in range(1, 65)]
+    server.delay = lambda name, kind: 1
+    assert len(discover()) == 64
+
+
+def refusal(rcode, questions):
+    def answer(query):
+        response = dns.message.make_response(query)
+        response.use_edns(False)
+        response.set_rcode(rcode)
+        del response.question[questions:]
+        return [response.to_wire()] * 2
+
+    return answer
+
+
+OLD_RESOLVERS = {
+    "FORMERR": refusal(dns.rcode.FORMERR, 1),
+    "FORMERR without the question": refusal(dns.rcode.FORMERR, 0),
+    "NOTIMP": refusal(dns.rcode.NOTIMP, 1),
+    "SERVFAIL": refusal(dns.rcode.SERVFAIL, 1),
+    "silence": lambda query: [],
+}
+
+
+@pytest.mark.parametrize("old", OLD_RESOLVERS)
+def test_a_resolver_that_knows_no_edns_is_asked_without_it(server, old):
+    list_targets(server, 30)  # too many for 512 bytes
+    server.old_answer = OLD_RESOLVERS[old]
+    assert len(discover()) == 30
+
+
+def test_edns_spares_a_middling_answer_the_tcp_connection(server):
+    server.srv = [f"0 0 9 s-{n}.localhost." for n in range(1, 31)]
+    assert len(discover()) == 30
+    assert not any(over_tcp for _, _, over_tcp in server.queries)
+
+
+def test_a_silent_server_of_the_systems_is_passed_over_for_the_next(server, monkeypatch):
+    def configure(resolver, *arguments):
+        resolver.nameservers, resolver.port = ["127.0.0.2", "127.0.0.1"], server.port
+
+    monkeypatch.delenv("RCLIENT_DNS_SERVER")
+    monkeypatch.setattr(dns.resolver.BaseResolver, "read_resolv_conf", configure)
+    server.srv = ["0 0 9 s-1.localhost."]
+    assert warm_up() == 1
+
+
+def leave_a_target_hanging(runtime, patched):
+    if patched:
+        from gevent import monkey
+
+        monkey.patch_all()
+    import importlib
+    import os
+    import time
+
+    import gevent
+
+    from ratelimitly._io import dns
+    from ratelimitly.local import new_auth_key
+
+    dns._HURRY_SECONDS, dns._ADDRESS_SECONDS = 0.3, 1.5
+    kind = importlib.import_module(f"ratelimitly.{runtime}").Client
+    gevent.sleep(0.001)  # makes this thread's hub
+    descriptors = len(os.listdir("/dev/fd"))
+    with kind(new_auth_key(), dns_wait_ms=20_000) as client:
+        client.warm_up()
+        assert client.statistics().endpoints == 1
+    while len(os.listdir("/dev/fd")) > descriptors:  # until the hung queries have timed out
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "patched"), [("gevent", True), ("gevent", False), ("blocking", True)]
+)
+def test_under_gevent_a_hung_target_costs_no_other_and_leaks_nothing(server, runtime, patched):
+    list_targets(server, 2)
+    server.tamper = only_for(["s-1"], FAILURES["silence"])
+    run_alone(leave_a_target_hanging, runtime, patched)
+
+
+def exit_while_the_system_hangs(port):
+    import socket
+    import time
+
+    import dns.resolver
+
+    from ratelimitly._io.dns import look_up
+
+    def configure(resolver, *arguments):
+        resolver.nameservers, resolver.port = ["127.0.0.1"], port
+
+    dns.resolver.BaseResolver.read_resolv_conf = configure
+    socket.getaddrinfo = lambda *arguments, **options: time.sleep(600)
+    print(look_up("t.test").unresolved)
+
+
+def test_a_hung_address_lookup_does_not_hold_up_exit(system_server):
+    system_server.srv = ["0 0 9 s-1.t.test.", "0 0 9 s-2.localhost."]
+    assert run_alone(exit_while_the_system_hangs, system_server.port) == "[1]\n"
+
+
+def look_up_from_a_finalizer(collector_is_on):
+    import gc
+    import sys
+    import threading
+
+    from ratelimitly.discovery import discover_server_endpoints
+
+    found, searches = [], []
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            second = threading.Thread(target=look_up, daemon=True)
+            second.start()
+            second.join(10)
+            assert not second.is_alive(), "deadlock"
+
+    class Finder:
+        def find_spec(self, name, path, target):
+            if name == "dns.name":
+                Garbage()
+            searches.append((name, gc.isenabled()))
+
+    def look_up():
+        found.append(len(discover_server_endpoints("t.test")))
+
+    sys.meta_path.insert(0, Finder())
+    if not collector_is_on:
+        gc.disable()
+    look_up()
+    assert gc.isenabled() == collector_is_on
+    gc.collect()
+    assert found == [1, 1]
+    assert [name for name, collecting in searches if collecting] == []
+
+
+@pytest.mark.parametrize("collector_is_on", [True, False])
+def test_a_finalizer_can_wait_for_a_second_lookup_during_the_first(server, collector_is_on):
+    def with_authority(response, over_tcp):
+        response.authority = [
+            records("t.test.", "SOA", "ns.t.test. admin.t.test. 1 1 1 1 1"),
+            records("t.test.", "NS", "ns.t.test."),
+        ]
+        return [response]
+
+    list_targets(server, 1)
+    server.tamper = with_authority
+    run_alone(look_up_from_a_finalizer, collector_is_on)
+
+
+def test_the_doctor_names_the_servers_whose_address_lookup_fails(server):
+    list_targets(server, 1)
+    server.tamper = only_for(["s-1"], FAILURES["server failure"])
+    error, warning = _discover("t.test", None)[1]
+    assert (error.status, warning.detail) == ("error", "an address lookup got no answer for s-1")

@@ -1,5 +1,8 @@
 """A DNS server on loopback whose every answer a test can script."""
 
+from contextlib import suppress
+from functools import partial
+
 import dns.message
 import dns.rcode
 import dns.rdatatype
@@ -17,6 +20,8 @@ class ScriptedDns:
     """Answers SRV queries from `srv` and `additional`, and address queries from `zone`.
 
     `tamper(response, over_tcp)` returns the messages or bytes to send in the answer's place.
+    `delay(name, kind)` is the seconds for which that answer is held back.
+    `old_answer(query)`, if set, returns what is sent for a query with EDNS.
     It borrows the local cluster's thread, which stays a real one under gevent.
     """
 
@@ -26,6 +31,8 @@ class ScriptedDns:
         self.additional = []
         self.zone = []
         self.tamper = lambda response, over_tcp: [response]
+        self.delay = lambda name, kind: 0
+        self.old_answer = None
         self.queries = []  # (name, type, whether over TCP)
         self._loop = Loop()
         self._udp, self._listener = _bind_both(host, 0)
@@ -44,7 +51,7 @@ class ScriptedDns:
     def _serve_datagram(self):
         query, sender = self._udp.recvfrom(4096)
         for wire in self._answers(query, over_tcp=False):
-            self._udp.sendto(wire, sender)
+            self._send(partial(self._udp.sendto, wire, sender))
 
     def _accept(self):
         connection = RawSocket(fileno=self._listener._accept()[0])
@@ -54,14 +61,26 @@ class ScriptedDns:
     def _serve_connection(self, connection):
         if query := connection.recv(4096)[2:]:
             for wire in self._answers(query, over_tcp=True):
-                connection.sendall(len(wire).to_bytes(2) + wire)
+                self._send(partial(connection.sendall, len(wire).to_bytes(2) + wire))
         else:
             self._loop.close_reader(connection)
+
+    def _send(self, send):
+        def send_if_open():
+            with suppress(OSError):
+                send()
+
+        if seconds := self.delay(*self.queries[-1][:2]):
+            self._loop.call_later(seconds, send_if_open)
+        else:
+            send()
 
     def _answers(self, wire, *, over_tcp):
         query = dns.message.from_wire(wire)
         question = query.question[0]
         self.queries.append((question.name.to_text(), question.rdtype.name, over_tcp))
+        if self.old_answer and query.edns >= 0:
+            return self.old_answer(query)
         response = dns.message.make_response(query)
         if question.rdtype == dns.rdatatype.SRV:
             if self.srv:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import ipaddress
+import gc
 import os
 import socket
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from math import inf
 from typing import TYPE_CHECKING
 
 from ratelimitly_core import ServerEndpoint
@@ -15,30 +18,20 @@ from ratelimitly_core._checks import U64_MAX
 from ratelimitly_core.engine import MAX_ENDPOINTS, keep_oldest
 
 from .._environment import DNS_SERVER_VARIABLE
+from .side_by_side import Job, run_side_by_side
 
 if TYPE_CHECKING:
-    from dns.message import Message
-    from dns.name import Name
-    from dns.resolver import Resolver
-    from dns.rrset import RRset
+    from .dns_queries import Address, Resolver, Service
 
-# Short enough that a lost query is repeated while the first callers still wait.
-_ATTEMPT_SECONDS = 0.8
-_SRV_SECONDS = 4.0
-_ADDRESS_SECONDS = 1.2
+_SRV_SECONDS = 5.0
+_ADDRESS_SECONDS = 3.0
 _LOOKUP_SECONDS = 10.0
-_EDNS_PAYLOAD = 1232
+# Once there is a server to use, a lookup ends after this long: within a first call's default wait.
+_HURRY_SECONDS = 1.5
+# Unless the resolver is slow: the other answers get this many times what earlier ones took.
+_SLOWNESS_FACTOR = 1.5
 
-_Address = tuple[str, float]  # an IP address and its TTL in seconds
-
-# A child forked half-way through another thread's import would wait for that import for ever.
-_importing = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_importing.acquire,
-        after_in_parent=_importing.release,
-        after_in_child=_importing.release,
-    )
+NO_ANSWER = "its address lookup got no answer"
 
 
 class LookupFailed(OSError):
@@ -49,6 +42,9 @@ class LookupFailed(OSError):
 class Lookup:
     endpoints: list[ServerEndpoint] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)  # target, reason
+    # The ids of listed servers for which an address query got no answer, oldest first. Such a
+    # server is in `endpoints` too if another of its queries gave an address.
+    unresolved: list[int] = field(default_factory=list)
 
 
 def server_id_from_target(target: str) -> int | None:
@@ -80,129 +76,109 @@ def parse_dns_server(text: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def look_up(domain: str, dns_server: str | None = None) -> Lookup:
-    """Ask `dns_server`, or the one in the environment, or the system's. Raises `LookupFailed`."""
-    with _importing:
-        import dns.exception
-        import dns.name
-        import dns.rdtypes.ANY.OPT  # these four would load on first sight, outside the lock
-        import dns.rdtypes.IN.A
-        import dns.rdtypes.IN.AAAA
-        import dns.rdtypes.IN.SRV
-        import dns.resolver
+def look_up(domain: str, dns_server: str | None = None, *, patient: bool = False) -> Lookup:
+    """Ask `dns_server`, or the one in the environment, or the system's. Raises `LookupFailed`.
 
-    give_up_at = time.monotonic() + _LOOKUP_SECONDS
+    Targets that are much slower than the others are left unresolved, unless it is `patient`.
+    """
+    started = time.monotonic()
+    _first_import.ensure()
+    from .dns_queries import DnsError, Resolver
+
+    asked = time.monotonic()
     dns_server = dns_server or os.environ.get(DNS_SERVER_VARIABLE, "").strip()
     name = f"_ratelimitly._udp.{domain}"
     try:
-        resolver = _make_resolver(dns_server)
-        answer = resolver.resolve(dns.name.from_text(name), "SRV", lifetime=_SRV_SECONDS)
-    except (dns.exception.DNSException, OSError, ValueError) as error:
+        resolver = Resolver(parse_dns_server(dns_server) if dns_server else None)
+        services = resolver.services(name, _SRV_SECONDS)
+    except (DnsError, OSError, ValueError) as error:
         raise LookupFailed(f"the SRV lookup of {name} failed: {error}") from error
 
-    found = Lookup()
-    # Priority and weight mean nothing here, so records that differ only in those are repeats.
-    distinct = {(record.target, record.port): record for record in answer}.values()
-    records = [(server_id_from_target(record.target.to_text()), record) for record in distinct]
-    for server_id, record in sorted(records, key=lambda pair: pair[0] or 0):
-        target = record.target.to_text(omit_final_dot=True)
-        if server_id is None:
-            found.skipped.append((target, "its first label is not s-<server id>"))
-        elif not record.port:
-            found.skipped.append((target, "its port is 0"))
-        elif len(found.endpoints) >= MAX_ENDPOINTS:
-            found.skipped.append((target, f"only the oldest {MAX_ENDPOINTS} endpoints are kept"))
-        elif addresses := _addresses_of(
-            record.target, answer.response, resolver if dns_server else None, give_up_at
-        ):
+    targets = _Targets(services, resolver if dns_server else None)
+    listed = time.monotonic()
+    stop_at = inf
+
+    def enough() -> bool:
+        nonlocal stop_at
+        now = time.monotonic()
+        if stop_at == inf and not patient and targets.any_has_an_address():
+            slowest = max(listed - asked, now - listed)
+            stop_at = max(started + _HURRY_SECONDS, listed + _SLOWNESS_FACTOR * slowest)
+        return now >= stop_at or targets.are_settled()
+
+    if not targets.are_settled():
+        run_side_by_side(targets.queries, enough, asked + _LOOKUP_SECONDS - listed)
+    return targets.as_lookup()
+
+
+class _Targets:
+    """An SRV answer's targets, oldest first, and what is known of their addresses so far."""
+
+    def __init__(self, services: list[Service], named_server: Resolver | None) -> None:
+        self._skipped: list[tuple[str, str]] = []
+        self._usable: list[tuple[int, Service]] = []
+        for service in services:
+            if (server_id := server_id_from_target(service.target)) is None:
+                self._skipped.append((service.target, "its first label is not s-<server id>"))
+            elif not service.port:
+                self._skipped.append((service.target, "its port is 0"))
+            else:
+                self._usable.append((server_id, service))
+        self._usable.sort(key=lambda pair: pair[0])
+        self._queries_of = {
+            service.target: _address_queries(service, named_server) for _, service in self._usable
+        }
+        self.queries = [query for each in self._queries_of.values() for query in each]
+
+    def any_has_an_address(self) -> bool:
+        return any(self._addresses_of(service) for _, service in self._usable)
+
+    def are_settled(self) -> bool:
+        """Whether no further answer could change the endpoints that are kept."""
+        count = 0
+        for _, service in self._usable:
+            if count >= MAX_ENDPOINTS:
+                break
+            if not all(query.ended for query in self._queries_of[service.target]):
+                return False
+            count += len(set(self._addresses_of(service)))
+        return True
+
+    def as_lookup(self) -> Lookup:
+        found = Lookup(skipped=self._skipped.copy())
+        for server_id, service in self._usable:
+            target = service.target
+            if len(found.endpoints) >= MAX_ENDPOINTS:
+                reason = f"only the oldest {MAX_ENDPOINTS} endpoints are kept"
+                found.skipped.append((target, reason))
+                continue
+            # Read before the addresses, so that an answer that comes just now is not lost to both.
+            unanswered = any(query.result is None for query in self._queries_of[target])
+            if unanswered and server_id not in found.unresolved:
+                found.unresolved.append(server_id)
+            if not (addresses := self._addresses_of(service)):
+                found.skipped.append((target, NO_ANSWER if unanswered else "it has no address"))
             found.endpoints += [
-                _endpoint(
-                    host,
-                    record.port,
-                    server_id,
-                    target,
-                    min(ttl, answer.chaining_result.minimum_ttl),
-                )
-                for host, ttl in addresses
+                _endpoint(host, service.port, server_id, target, min(ttl, service.ttl))
+                for host, ttl in dict.fromkeys(addresses)
             ]
-        else:
-            found.skipped.append((target, "it has no address"))
-    found.endpoints = list(keep_oldest(found.endpoints))
-    return found
+        found.endpoints = list(keep_oldest(found.endpoints))
+        return found
+
+    def _addresses_of(self, service: Service) -> list[Address]:
+        queries = self._queries_of[service.target]
+        return service.addresses or [each for query in queries for each in query.result or ()]
 
 
-def _make_resolver(dns_server: str) -> Resolver:
-    import dns.nameserver
-    import dns.resolver
+def _address_queries(service: Service, named_server: Resolver | None) -> list[Job[list[Address]]]:
+    from .dns_queries import system_addresses
 
-    resolver = dns.resolver.Resolver(configure=not dns_server)
-    if dns_server:
-        host, port = parse_dns_server(dns_server)
-        try:
-            hosts = [str(ipaddress.ip_address(host))]
-        except ValueError:
-            hosts = ["127.0.0.1"] if _is_localhost(host) else _ask_system(host)
-        resolver.nameservers = [dns.nameserver.Do53Nameserver(each, port) for each in hosts]
-    resolver.timeout = _ATTEMPT_SECONDS
-    resolver.use_edns(0, payload=_EDNS_PAYLOAD)
-    return resolver
-
-
-def _addresses_of(
-    target: Name, response: Message, named_server: Resolver | None, give_up_at: float
-) -> list[_Address]:
-    addresses = [
-        address
-        for records in response.additional
-        if records.name == target
-        for address in _addresses_in(records)
-    ]
-    if addresses:
-        return addresses
-    host = target.to_text(omit_final_dot=True)
-    if _is_localhost(host):
-        return [("127.0.0.1", float("inf"))]
-    if time.monotonic() > give_up_at:
+    if service.addresses:
         return []
-    if named_server:
-        return _ask_server(named_server, target)
-    try:
-        return [(address, float("inf")) for address in _ask_system(host)]
-    except (OSError, ValueError):
-        return []
-
-
-def _addresses_in(records: RRset) -> list[_Address]:
-    from dns.rdataclass import IN
-    from dns.rdatatype import AAAA, A
-
-    if records.rdclass != IN or records.rdtype not in (A, AAAA):
-        return []
-    return [(record.address, records.ttl) for record in records]
-
-
-def _ask_server(resolver: Resolver, target: Name) -> list[_Address]:
-    import dns.exception
-    import dns.resolver
-
-    addresses: list[_Address] = []
-    for kind in ("A", "AAAA"):
-        try:
-            answer = resolver.resolve(target, kind, lifetime=_ADDRESS_SECONDS)
-        except (dns.resolver.NXDOMAIN, dns.exception.Timeout):
-            break
-        except (dns.exception.DNSException, OSError):
-            continue
-        addresses += [(record.address, answer.chaining_result.minimum_ttl) for record in answer]
-    return addresses
-
-
-def _ask_system(host: str) -> list[str]:
-    return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)]
-
-
-def _is_localhost(host: str) -> bool:
-    return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+    if named_server is None:
+        return [Job(partial(system_addresses, service.target))]
+    ask = partial(named_server.addresses, service.target, seconds=_ADDRESS_SECONDS)
+    return [Job(partial(ask, kind)) for kind in ("A", "AAAA")]
 
 
 def _endpoint(host: str, port: int, server_id: int, target: str, ttl: float) -> ServerEndpoint:
@@ -210,3 +186,49 @@ def _endpoint(host: str, port: int, server_id: int, target: str, ttl: float) -> 
     if ":" in host:
         return ServerEndpoint(socket.AF_INET6, (host, port, 0, 0), server_id, target, ttl_ms)
     return ServerEndpoint(socket.AF_INET, (host, port), server_id, target, ttl_ms)
+
+
+class _FirstImport:
+    """Loads dnspython so that nothing can be left waiting for a half-done import.
+
+    A forked child would wait for ever for another thread's import, so a fork waits for this one.
+    A finalizer that ran in the middle could call a client, and so wait for a second lookup that
+    waits for the import. So the garbage collector pauses meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._done = False
+        self._paused_collector = False
+        self._lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._resume_collector)
+            os.register_at_fork(
+                before=self._lock.acquire,
+                after_in_parent=self._lock.release,
+                after_in_child=self._lock.release,
+            )
+
+    def ensure(self) -> None:
+        if self._done:
+            return
+        # The pause surrounds the lock, or a finalizer could run while that is held.
+        pausing = gc.isenabled()
+        try:
+            if pausing:
+                self._paused_collector = True
+                gc.disable()
+            with self._lock:
+                import_module(".dns_queries", __package__)
+                self._done = True
+        finally:
+            if pausing:
+                gc.enable()
+                self._paused_collector = False
+
+    def _resume_collector(self) -> None:
+        if self._paused_collector:
+            gc.enable()
+            self._paused_collector = False
+
+
+_first_import = _FirstImport()

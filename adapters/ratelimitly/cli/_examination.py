@@ -7,7 +7,7 @@ from typing import Any
 from ratelimitly_core import InvalidKey, RequestPolicy, ServerEndpoint, parse_auth_key
 
 from .._environment import DNS_SERVER_VARIABLE
-from .._io.dns import LookupFailed, look_up
+from .._io.dns import NO_ANSWER, LookupFailed, look_up
 from ._common import read_key
 from ._diagnosis import (
     Finding,
@@ -88,7 +88,7 @@ def _discover(domain: str, dns_server: str | None) -> tuple[list[ServerEndpoint]
     named_server = dns_server or os.environ.get(DNS_SERVER_VARIABLE, "").strip()
     asked = f"the DNS server {named_server}" if named_server else "the system's DNS server"
     try:
-        found = look_up(domain, dns_server)
+        found = look_up(domain, dns_server, patient=True)
     except LookupFailed as error:
         fix = (
             f"Check that {asked} is the one you mean ({DNS_SERVER_VARIABLE}) and is up, and that "
@@ -100,7 +100,13 @@ def _discover(domain: str, dns_server: str | None) -> tuple[list[ServerEndpoint]
     findings = [
         Finding("dns", "warning", f"skipped {target}: {reason}", fix)
         for target, reason in found.skipped
+        if reason != NO_ANSWER
     ]
+    if found.unresolved:
+        names = ", ".join(f"s-{server_id}" for server_id in found.unresolved)
+        detail = f"an address lookup got no answer for {names}"
+        fix = f"Check that {asked} answers both A and AAAA queries for each SRV target."
+        findings.append(Finding("dns", "warning", detail, fix))
     if found.endpoints:
         servers = len({endpoint.server_id for endpoint in found.endpoints})
         detail = f"{servers} server{'s' * (servers > 1)} for {domain}, from {asked}"
