@@ -17,11 +17,19 @@ def require_int(field: str, value: object, lowest: int, highest: int = U32_MAX) 
 
 
 def require_number(field: str, value: object, *, zero_allowed: bool = False) -> float:
-    """Return a positive (or zero) number. Infinity passes; NaN does not."""
+    """Return a positive (or zero) number. Infinity passes; NaN does not.
+
+    An int past 64 bits comes back as a float, so that no arithmetic on it can overflow.
+    """
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{field} must be a number, not {type(value).__name__}")
     if not (value >= 0 if zero_allowed else value > 0):
         raise ValueError(f"{field} must be {'0 or more' if zero_allowed else 'above 0'}")
+    if isinstance(value, int) and value > U64_MAX:
+        try:
+            return float(value)
+        except OverflowError:
+            raise ValueError(f"{field} is too large: a float holds at most 1.7e308") from None
     return value
 
 

@@ -104,11 +104,16 @@ class Decision:
         for outcome in self.limits:
             limit = outcome.limit
             if not outcome.passed:
-                # Entries for one bucket add up.
+                # Entries for one bucket add up: their costs, and their deficits.
                 same_bucket = (each for each in self._limits if each.bucket_id == limit.bucket_id)
                 if max(1, sum(each.tokens_requested for each in same_bucket)) > limit.rate_limit:
                     return None
-                waits_ms.append(limit.window_size_ms * min(1, outcome.deficit / limit.rate_limit))
+                deficit = sum(
+                    entry.tokens_deficit
+                    for entry in self._result.resources
+                    if entry.bucket_id == limit.bucket_id
+                )
+                waits_ms.append(limit.window_size_ms * min(1, deficit / limit.rate_limit))
         return max(waits_ms) / 1000 if waits_ms else None
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Guard", "Limit"]
 
+_MAX_PARTS = 200_000
 _new = object.__new__
 
 
@@ -57,12 +58,13 @@ class Limit:
         Each part adds to the bucket's name: the byte 0xFF, the part's length as a little-endian
         u32, and its bytes. UTF-8 never contains 0xFF, so no part can imitate another name.
         """
-        if not parts:
-            raise TypeError("per() needs at least one part, such as a user's id")
-        bucket_name = self._bucket_name
+        if len(parts) != 1:
+            _check_part_count(len(parts))
+        pieces = [self._bucket_name]
         for part in parts:
             data = part.encode("utf-8", "surrogatepass") if type(part) is str else _encode(part)
-            bucket_name += (len(data) << 8 | 0xFF).to_bytes(5, "little") + data
+            pieces += (len(data) << 8 | 0xFF).to_bytes(5, "little"), data
+        bucket_name = b"".join(pieces)
         limit = _new(Limit)
         fields = limit.__dict__
         fields.update(self.__dict__)
@@ -106,11 +108,13 @@ class Guard:
             _encode_name(self.name),
             require_int("ttl_ms", self.ttl_ms, 1),
             require_int("max_samples", self.max_samples, 1),
-            require_int("min_sample_threshold", self.min_sample_threshold, 0, self.max_samples),
+            require_int("min_sample_threshold", self.min_sample_threshold, 0),
         )
 
     def sample(self, latency_ms: float) -> ServiceLatencyReport:
         """One measurement for this guard's tracker."""
+        if isinstance(latency_ms, int) and latency_ms > U32_MAX:
+            latency_ms = U32_MAX  # it may be too large for a float
         require_number("latency_ms", latency_ms, zero_allowed=True)
         # Rounding down keeps "below the threshold" exact.
         return ServiceLatencyReport(
@@ -126,6 +130,16 @@ def _encode_name(name: object) -> bytes:
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     return text_or_bytes("name", name)
+
+
+def _check_part_count(count: int) -> None:
+    if not count:
+        raise TypeError("per() needs at least one part, such as a user's id")
+    if count > _MAX_PARTS:
+        raise ValueError(
+            f"per() takes at most {_MAX_PARTS:,} parts, not {count:,}: "
+            "pass a long text as one part, without *"
+        )
 
 
 def _encode(part: object) -> bytes:

@@ -100,6 +100,17 @@ def test_retry_after_is_the_longest_wait_or_none_if_waiting_cannot_help(limits, 
     assert decide(limits, guards).retry_after == pytest.approx(seconds)
 
 
+def test_retry_after_adds_up_the_deficits_of_one_bucket():
+    tokens = Limit("tokens", "200,000/minute").cost(60_000)
+    assert decide([(tokens, 60_000, 200_000)] * 3).retry_after == pytest.approx(54)
+    partly = [(tokens, 0, 100_000), (API, 1, 10), (tokens, 20_000, 100_000)]
+    assert decide([*partly, (tokens, 60_000, 100_000)]).retry_after == pytest.approx(24)
+
+
+def test_retry_after_counts_an_entry_once_if_it_answers_for_several_limits():
+    assert decide([(API, 2, 10)], asked=([API, API], [])).retry_after == pytest.approx(0.2)
+
+
 @pytest.mark.parametrize(
     ("limit", "wait"), [(API, "0.1 s"), (DAILY, "3,600 s"), (Limit("fast", "90000/s"), "0.001 s")]
 )

@@ -66,6 +66,13 @@ def test_per_refuses_parts_without_one_clear_spelling(parts):
         API.per(*parts)
 
 
+def test_per_takes_very_many_parts_and_refuses_more():
+    name = b"api" + b"\xff\x01\0\0\0a" * 200_000
+    assert API.per(*"a" * 200_000).bucket_id == r_client_derive_bucket_id(name, 60_000, 5)
+    with pytest.raises(ValueError, match=r"^per\(\) takes at most 200,000 parts, not 300,000"):
+        API.per(*"a" * 300_000)
+
+
 def test_cost_changes_the_tokens_of_a_copy_only():
     for tokens in (0, 65_535):
         assert API.cost(tokens).tokens_requested == tokens
@@ -112,14 +119,22 @@ def test_a_guards_settings_but_not_its_threshold_name_its_tracker():
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("threshold_ms", 0), ("ttl_ms", 0), ("max_samples", 0), ("min_sample_threshold", 101)],
+    [("threshold_ms", 0), ("ttl_ms", 0), ("max_samples", 0), ("min_sample_threshold", -1)],
 )
-def test_a_guard_that_could_never_pass_or_never_trip_is_refused(field, value):
+def test_a_guard_setting_out_of_range_is_refused(field, value):
     with pytest.raises(ValueError, match=f"^{field} must be from"):
         Guard("db", **{"threshold_ms": 50, field: value})
 
 
-@pytest.mark.parametrize(("latency", "sent"), [(0, 0), (49.99, 49), (float("inf"), 2**32 - 1)])
+def test_a_guard_can_name_another_clients_tracker_whose_threshold_exceeds_its_samples():
+    guard = Guard("g", 50, max_samples=4, min_sample_threshold=8)
+    assert guard.latency_tracker_id == r_client_derive_latency_tracker_id("g", 10_000, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("latency", "sent"),
+    [(0, 0), (49.99, 49), (float("inf"), 2**32 - 1), pytest.param(10**400, 2**32 - 1, id="huge")],
+)
 def test_a_sample_is_rounded_down_to_what_the_wire_holds(latency, sent):
     guard = Guard("db", 50)
     expected = ServiceLatencyReport(guard.latency_tracker_id, sent, 10_000, 100, 5)
