@@ -14,6 +14,7 @@ from ._composition import (
 from ._gate import StrategyGate
 from ._gradient import GradientRateLimitingStrategy
 from ._interfaces import FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo, ScalingStrategy
+from ._quota import QuotaPolicy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scalers import (
     AIMDScalingStrategy,
@@ -57,6 +58,7 @@ __all__ = [
     "NoOpRateLimitingStrategy",
     "PercentileBasedScalingStrategy",
     "Phase",
+    "QuotaPolicy",
     "RateLimitingStrategy",
     "RateLimitingStrategyTester",
     "RequestInfo",

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from ratelimitly_core import ClientClosed, Decision, NoDecision
+from ratelimitly_core import Decision
 from ratelimitly_core.flow import (
     AskQuota,
     AsyncSinkWriterConfiguration,
@@ -21,7 +21,7 @@ from ratelimitly_core.flow import (
 )
 
 from .._log import logger
-from ._quota import Quota, charge_for, max_records, records_that_fit
+from ._quota import Quota, policy_for
 
 T = TypeVar("T")
 
@@ -76,12 +76,13 @@ class Driver(Generic[T]):
             raise TypeError(f"send must be callable, not {type(send).__name__}")
         if quota is not None and not isinstance(quota, Quota):
             raise TypeError(f"quota must be a Quota, not {type(quota).__name__}")
+        self._policy = policy = None if quota is None else policy_for(quota)
         self._machine: SinkWriterMachine[T] = SinkWriterMachine(
             configuration,
             random=random.random,
             size_of=size_of,
             on_undelivered=on_undelivered,
-            quota_records=None if quota is None else max_records(quota),
+            quota_records=None if policy is None else policy.max_records,
         )
         self._send = send
         self._quota = quota
@@ -93,7 +94,6 @@ class Driver(Generic[T]):
         self._flushers: dict[Event, int] = {}
         self._alarm: Event | None = None
         self._alarm_ms = math.inf
-        self._quota_is_silent = False
 
     def check_unused(self) -> None:
         if self._opened:
@@ -275,8 +275,8 @@ class Driver(Generic[T]):
                 job = partial(self._run, call, partial(self._sent, event.batch_id))
                 self._cancel[event.batch_id] = self._runtime.spawn(job)
             elif isinstance(event, AskQuota):
-                assert self._quota is not None
-                ask = partial(self._quota.client.check, charge_for(self._quota, event.records))
+                assert self._quota is not None and self._policy is not None
+                ask = partial(self._quota.client.check, self._policy.charge_for(event.records))
                 self._runtime.spawn(partial(self._run, ask, partial(self._decided, event.records)))
             elif cancel := self._cancel.pop(event.batch_id, None):
                 cancel()
@@ -309,34 +309,12 @@ class Driver(Generic[T]):
                 self._machine.fail(batch_id, error, now_ms=now_ms)
 
     def _decided(self, records: int, decision: Decision, error: BaseException | None) -> None:
-        machine, quota = self._machine, self._quota
-        assert quota is not None
+        assert self._policy is not None
         with self._input() as now_ms:
             if error is None:
-                self._quota_is_silent = False
-                if decision:
-                    machine.grant()
-                else:
-                    fits, seconds = records_that_fit(quota, records, decision), decision.retry_after
-                    machine.deny(
-                        fits=fits, retry_after_ms=seconds and 1000 * seconds, now_ms=now_ms
-                    )
-                return
-
-            passing = isinstance(error, NoDecision) and not isinstance(error, ClientClosed)
-            if not passing or quota.on_no_decision == "fail":
-                reason = f"the quota check raised {type(error).__name__}: {error}"
-                machine.stop(reason, cause=error, now_ms=now_ms)
-                return
-            if not self._quota_is_silent:
-                self._quota_is_silent = True
-                logger.warning(
-                    "no quota decision (on_no_decision=%r): %s", quota.on_no_decision, error
-                )
-            if quota.on_no_decision == "send":
-                machine.grant()
-            else:
-                machine.deny(now_ms=now_ms)
+                self._policy.decided(self._machine, records, decision, now_ms=now_ms)
+            elif warning := self._policy.failed(self._machine, error, now_ms=now_ms):
+                logger.warning("%s", warning)
 
 
 def _same_objects(first: list[Any], second: list[Any]) -> bool:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ratelimitly_core import Decision, Limit
+from ratelimitly_core import Limit
+from ratelimitly_core.flow import QuotaPolicy
 
 if TYPE_CHECKING:
     from ratelimitly import AsyncClient, SyncClient
-
-_MAX_COST = 65_535
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,36 +34,9 @@ class Quota:
             raise TypeError(
                 f"client must be a RateLimitly client, not {type(self.client).__name__}"
             )
-        if not isinstance(self.limit, Limit):
-            raise TypeError(f"limit must be a Limit, not {type(self.limit).__name__}")
-        if self.on_no_decision not in ("wait", "send", "fail"):
-            raise ValueError(
-                f"on_no_decision must be 'wait', 'send' or 'fail', not {self.on_no_decision!r}"
-            )
-        if self.per not in ("record", "request"):
-            raise ValueError(f"per must be 'record' or 'request', not {self.per!r}")
-        if not 1 <= self.limit.tokens_requested <= self.limit.rate_limit:
-            raise ValueError(
-                f"limit must cost from 1 to its rate ({self.limit.rate_limit}), "
-                f"not {self.limit.tokens_requested}"
-            )
+        policy_for(self)  # checks the other fields
 
 
-def max_records(quota: Quota) -> int:
-    """The largest batch that one grant can cover."""
-    if quota.per == "request":
-        return sys.maxsize
-    return min(quota.limit.rate_limit, _MAX_COST) // quota.limit.tokens_requested
-
-
-def charge_for(quota: Quota, records: int) -> Limit:
-    if quota.per == "request":
-        return quota.limit
-    return quota.limit.cost(records * quota.limit.tokens_requested)
-
-
-def records_that_fit(quota: Quota, records: int, denial: Decision) -> int:
-    if quota.per == "request" or not denial.limits:
-        return 0
-    cost = quota.limit.tokens_requested
-    return (records * cost - denial.limits[0].deficit) // cost
+def policy_for(quota: Quota) -> QuotaPolicy:
+    """A policy has state, so each writer that shares a quota needs its own."""
+    return QuotaPolicy(quota.limit, on_no_decision=quota.on_no_decision, per=quota.per)
