@@ -1,6 +1,7 @@
 """Running the calls that the core owes to users' listeners."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from ._log import logger
 
@@ -11,4 +12,5 @@ def run_notices(notices: Iterable[Callable[[], object]]) -> None:
         try:
             notice()
         except Exception:
-            logger.exception("a flow-control listener raised an exception, which is ignored")
+            with suppress(Exception):  # the log handler may be what raised
+                logger.exception("a flow-control listener raised an exception, which is ignored")

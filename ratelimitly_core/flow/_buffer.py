@@ -83,13 +83,16 @@ class Buffer:
 
     def release_retries(self, now_ms: float) -> None:
         while self.next_retry_ms <= now_ms:
-            *_, parts, entries = heapq.heappop(self._backing_off)
+            *_, parts, entries = self._backing_off[0]
             self._slot_parts -= parts
             self.ready_bytes += sum(entry.size for entry in entries)
             newest = entries[-1].sequence
             while self.ready and self.ready[0].sequence < newest:  # earlier retries
-                entries.append(self.ready.popleft())
+                entries.append(self.ready[0])
+                self.ready.popleft()
             self.ready.extendleft(sorted(entries, key=by_sequence, reverse=True))
+            # Last, so that a KeyboardInterrupt finds each record in at least one place.
+            heapq.heappop(self._backing_off)
 
 
 def entries_to_retry(batch: list[Entry], returned: object) -> list[Entry]:

@@ -3,14 +3,17 @@
 import inspect
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from . import _checks
 from ._buffer import Buffer, Entry, by_sequence, entries_to_retry
 from ._in_flight import wake_time
 from ._interfaces import RequestInfo, ResultInfo
+from ._notices import Notice, collecting, take
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 from ._writer_values import (
@@ -32,6 +35,13 @@ class _Batch:
     started_ms: float
 
 
+@dataclass(slots=True)
+class _HandBack:
+    entries: list[Entry]
+    reason: str
+    cause: BaseException | None
+
+
 class SinkWriterMachine(Generic[T]):
     """Decides what a sink writer sends and when. `ratelimitly.sink` has ready-made drivers.
 
@@ -42,6 +52,10 @@ class SinkWriterMachine(Generic[T]):
     A record that `write` has accepted is, from then on, delivered, or has been passed to
     `on_undelivered(records, error)`, or is in `snapshot()`. Without that callback, a record
     that runs out of attempts stops the writer. Once `error` is set, nothing more is sent.
+
+    With `defer_callbacks`, the machine calls neither `on_undelivered` nor the strategy's
+    listeners. After `events`, get those calls from `take_hand_back` and `take_notices`, and make
+    them where they can't hold the writer up. `measure` and `add` do the same for `size_of`.
     """
 
     def __init__(
@@ -52,6 +66,7 @@ class SinkWriterMachine(Generic[T]):
         size_of: Callable[[Any], int] = len,
         on_undelivered: Callable[[list[T], SinkError], object] | None = None,
         quota_records: int | None = None,
+        defer_callbacks: bool = False,
     ) -> None:
         config = _checks.instance("configuration", configuration, AsyncSinkWriterConfiguration)
         self._config = config
@@ -59,9 +74,11 @@ class SinkWriterMachine(Generic[T]):
         self._size_of = _checks.function("size_of", size_of)
         if on_undelivered is not None:
             _checks.function("on_undelivered", on_undelivered)
-            if inspect.iscoroutinefunction(on_undelivered):
+            if inspect.iscoroutinefunction(on_undelivered) and not defer_callbacks:
                 raise TypeError("on_undelivered must be a plain function, not an async one")
         self._on_undelivered = on_undelivered
+        self._defers = defer_callbacks
+        self._notices: list[Notice] | None = [] if defer_callbacks else None
         self._needs_grants = quota_records is not None
         self._max_records = config.max_batch_size
         if quota_records is not None:
@@ -76,6 +93,9 @@ class SinkWriterMachine(Generic[T]):
 
         self._buffer = Buffer()
         self._batches: dict[int, _Batch] = {}  # in the order of their timeouts
+        self._hand_backs: deque[_HandBack] = deque()
+        self._hand_back_is_out = False  # `on_undelivered` has the first of them
+        self._awaiting_hand_back = 0
         self._batch_ids = itertools.count()
         self._events: list[SendBatch[T] | CancelBatch | AskQuota] = []
         self._error: SinkError | None = None
@@ -100,7 +120,7 @@ class SinkWriterMachine(Generic[T]):
         """How many more records `write` would accept now."""
         if self._error is not None:
             return 0
-        return max(0, self._config.max_buffered_requests - self._buffer.count)
+        return max(0, self._config.max_buffered_requests - self._buffered())
 
     @property
     def deadline_ms(self) -> float | None:
@@ -112,18 +132,40 @@ class SinkWriterMachine(Generic[T]):
         """Buffer a record, for which there must be `room`. Returns whether `events` is due."""
         if not self.room:
             raise RuntimeError("the writer is full or has stopped: check room before write")
-        buffer = self._buffer
-        buffer.append(Entry(self._written, record, self._measure(record), now_ms))
+        return self.add(record, self.measure(record), now_ms=now_ms)
+
+    def measure(self, record: T) -> int:
+        """The record's size, if it is one that may be written. This changes nothing."""
+        size = self._size_of(record)
+        if type(size) is not int or size < 0:
+            _checks.integer("the result of size_of", size, 0)
+        if size > self._config.max_record_size_in_bytes:
+            raise ValueError(
+                f"the record's size, {size}, is above max_record_size_in_bytes "
+                f"({self._config.max_record_size_in_bytes}): split it, or raise that limit"
+            )
+        return size
+
+    def add(self, record: T, size: int, *, now_ms: float) -> bool:
+        """`write` for a measured record that the driver has accepted already.
+
+        It needs no room. After a stop, the record joins the undelivered ones.
+        """
+        sequence = self._written
         self._written += 1
+        buffer = self._buffer
+        buffer.append(Entry(sequence, record, size, now_ms))
+        if self._error is not None:
+            self._error.undelivered_records.append(record)
+            return True
         return len(buffer.ready) >= self._wake_records or buffer.ready_bytes >= self._wake_bytes
 
     def restore(self, records: Iterable[T], *, now_ms: float) -> None:
         """Buffer all the records of a snapshot, with or without room, or none if one is bad."""
         if self._error is not None:
             raise RuntimeError("the writer has stopped: restore into a new one")
-        for record, size in [(record, self._measure(record)) for record in records]:
-            self._buffer.append(Entry(self._written, record, size, now_ms))
-            self._written += 1
+        for record, size in [(record, self.measure(record)) for record in records]:
+            self.add(record, size, now_ms=now_ms)
 
     def flush(self) -> int:
         """Send what has been written without waiting for more. Returns a mark for `is_flushed`."""
@@ -132,8 +174,8 @@ class SinkWriterMachine(Generic[T]):
 
     def is_flushed(self, mark: int) -> bool:
         """Whether the writer holds no record from before that `flush`."""
-        in_flight = (batch.entries[0].sequence for batch in self._batches.values())
-        oldest = itertools.chain(self._buffer.oldest_sequences(), in_flight)
+        elsewhere = (entries[0].sequence for entries in self._outside_buffer())
+        oldest = itertools.chain(self._buffer.oldest_sequences(), elsewhere)
         return all(sequence >= mark for sequence in oldest)
 
     def complete(self, batch_id: int, retry: Iterable[T] | None = None, *, now_ms: float) -> None:
@@ -178,25 +220,20 @@ class SinkWriterMachine(Generic[T]):
         if self._error is not None:
             return
         error = self._error = _error(reason, self.snapshot(), cause)
-        batches, self._batches = self._batches, {}
+        batches = self._batches.copy()
         unsent = {event.batch_id for event in self._events if isinstance(event, SendBatch)}
         self._events = [event for event in self._events if isinstance(event, CancelBatch)]
         self._events += [CancelBatch(batch_id) for batch_id in batches if batch_id not in unsent]
-        for batch in batches.values():
+        for batch_id, batch in batches.items():
             size = len(batch.entries)
             self._buffer.back_off(batch.entries, size, math.inf)
+            del self._batches[batch_id]
             try:  # frees the strategy's slots, for the writer that takes over
                 result = ResultInfo(0, size, batch.started_ms, abandoned=True)
-                self._strategy.register_completed_request(result, now_ms)
+                self._strategy.register_completed_request(collecting(self._notices, result), now_ms)
             except Exception as second:
                 error.add_note(f"The strategy also raised {_describe(second)}")
-        if self._on_undelivered is not None and error.undelivered_records:
-            refusal = self._hand_back(self.snapshot(), reason, cause)
-            if refusal is not None:
-                error.add_note(f"on_undelivered also raised {_describe(refusal)}")
-            else:
-                self._buffer = Buffer()
-                error.undelivered_records = []
+        self._hand_back_unless_deferred(now_ms)
 
     def events(self, *, now_ms: float) -> list[SendBatch[T] | CancelBatch | AskQuota]:
         """What the driver must do now."""
@@ -212,16 +249,53 @@ class SinkWriterMachine(Generic[T]):
         events, self._events = self._events, []
         return events
 
+    def take_notices(self) -> list[Callable[[], object]]:
+        """With `defer_callbacks`: the calls owed to the strategy's listeners, oldest first."""
+        return [] if self._notices is None else take(self._notices)
+
+    def take_hand_back(self) -> Callable[[], object] | None:
+        """With `defer_callbacks`: the next call of `on_undelivered`, if one is due.
+
+        Its records stay in the writer, and no other call is due, until `finish_hand_back`.
+        """
+        if self._on_undelivered is None or self._hand_back_is_out:
+            return None
+        if self._error is not None and not self._hand_backs and (entries := self._entries()):
+            self._queue_hand_back(entries, str(self._error), self._error.__cause__)
+            self._buffer, self._batches = Buffer(), {}
+        if not self._hand_backs:
+            return None
+        first = self._hand_backs[0]
+        records = [entry.record for entry in first.entries]
+        self._hand_back_is_out = True
+        return partial(self._on_undelivered, records, _error(first.reason, records, first.cause))
+
+    def finish_hand_back(self, refusal: BaseException | None = None, *, now_ms: float) -> None:
+        """That call returned, or raised `refusal`: then the writer keeps the records, and stops."""
+        if not self._hand_back_is_out:
+            raise RuntimeError("no hand-back is under way: call take_hand_back first")
+        self._hand_back_is_out = False
+        if refusal is None:
+            count = len(self._hand_backs.popleft().entries)
+            self._handed_back += count
+            self._awaiting_hand_back -= count
+            if self._error is not None:
+                self._error.undelivered_records = self.snapshot()
+            return
+        self._on_undelivered = None
+        if self._error is not None:
+            self._error.add_note(f"on_undelivered also raised {_describe(refusal)}")
+        else:
+            reason = f"{self._hand_backs[0].reason}; then on_undelivered raised "
+            self.stop(reason + _describe(refusal), cause=refusal, now_ms=now_ms)
+
     def snapshot(self) -> list[T]:
         """Every record that the writer holds, in flight or not, in the order written."""
-        entries = itertools.chain(self._buffer, *(each.entries for each in self._batches.values()))
-        # A KeyboardInterrupt can catch a record on its way, in two places at once.
-        unique = {entry.sequence: entry for entry in entries}
-        return [entry.record for entry in sorted(unique.values(), key=by_sequence)]
+        return [entry.record for entry in self._entries()]
 
     def statistics(self) -> SinkStatistics:
         return SinkStatistics(
-            buffered=self._buffer.count,
+            buffered=self._buffered(),
             in_flight=sum(len(batch.entries) for batch in self._batches.values()),
             in_flight_requests=len(self._batches),
             delivered=self._delivered,
@@ -229,16 +303,20 @@ class SinkWriterMachine(Generic[T]):
             handed_back=self._handed_back,
         )
 
-    def _measure(self, record: T) -> int:
-        size = self._size_of(record)
-        if type(size) is not int or size < 0:
-            _checks.integer("the result of size_of", size, 0)
-        if size > self._config.max_record_size_in_bytes:
-            raise ValueError(
-                f"the record's size, {size}, is above max_record_size_in_bytes "
-                f"({self._config.max_record_size_in_bytes}): split it, or raise that limit"
-            )
-        return size
+    def _buffered(self) -> int:
+        return self._buffer.count + self._awaiting_hand_back
+
+    def _outside_buffer(self) -> list[list[Entry]]:
+        in_flight = [batch.entries for batch in self._batches.values()]
+        return in_flight + [hand_back.entries for hand_back in self._hand_backs]
+
+    def _entries(self) -> list[Entry]:
+        entries = itertools.chain(self._buffer, *self._outside_buffer())
+        # A KeyboardInterrupt can catch a record on its way, in two places at once.
+        return sorted({entry.sequence: entry for entry in entries}.values(), key=by_sequence)
+
+    def _request(self, size: int) -> RequestInfo:
+        return collecting(self._notices, RequestInfo(size))
 
     def _start_batch(self, now_ms: float) -> bool:
         granted, self._granted = self._granted, 0
@@ -250,7 +328,7 @@ class SinkWriterMachine(Generic[T]):
             self._events.append(AskQuota(self._asked))
             return False
 
-        self._strategy.register_in_flight_request(RequestInfo(size), now_ms)
+        self._strategy.register_in_flight_request(self._request(size), now_ms)
         batch_id, entries = next(self._batch_ids), list(itertools.islice(self._buffer.ready, size))
         self._batches[batch_id] = _Batch(entries, now_ms)
         self._buffer.drop_head(size)
@@ -288,7 +366,7 @@ class SinkWriterMachine(Generic[T]):
             self._wake_bytes = config.max_batch_size_in_bytes
             return 0
 
-        request = RequestInfo(buffer.fitting(limit, config.max_batch_size_in_bytes))
+        request = self._request(buffer.fitting(limit, config.max_batch_size_in_bytes))
         if strategy.should_block(request, now_ms):
             self._wake_ms = wake_time(strategy, request, len(self._batches), now_ms)
             return 0
@@ -323,21 +401,15 @@ class SinkWriterMachine(Generic[T]):
             return
 
         size, max_attempts = len(batch.entries), self._config.max_attempts
+        why = "send returned them" if cause is None else _describe(cause)
         for entry in failed:
             entry.attempts += 1
         spent = [entry for entry in failed if entry.attempts >= max_attempts]
-        reason = ""
-        if spent:
-            why = "send returned them" if cause is None else _describe(cause)
-            reason = f"{len(spent)} records failed max_attempts ({max_attempts}) times; last, {why}"
+        reason = f"{len(spent)} records failed max_attempts ({max_attempts}) times; last, {why}"
         retries, fatal = failed, bool(spent)
         if spent and self._on_undelivered is not None:
-            refusal = self._hand_back([entry.record for entry in spent], reason, cause)
-            if refusal is None:
-                retries, fatal = [entry for entry in failed if entry.attempts < max_attempts], False
-            else:
-                self._on_undelivered, cause = None, refusal
-                reason += f"; then on_undelivered raised {_describe(refusal)}"
+            self._queue_hand_back(spent, reason, cause)
+            retries, fatal = [entry for entry in failed if entry.attempts < max_attempts], False
         if retries:
             attempts = max(entry.attempts for entry in retries)
             self._buffer.back_off(retries, size, now_ms + self._backoff_ms(attempts))
@@ -347,29 +419,34 @@ class SinkWriterMachine(Generic[T]):
 
         try:
             result = ResultInfo(len(failed), size, batch.started_ms)
-            self._strategy.register_completed_request(result, now_ms)
+            self._strategy.register_completed_request(collecting(self._notices, result), now_ms)
         except Exception as error:
             reason, cause, fatal = f"the strategy failed: {_describe(error)}", error, True
         if fatal:
             self.stop(reason, cause=cause, now_ms=now_ms)
+        self._hand_back_unless_deferred(now_ms)
 
-    def _hand_back(
-        self, records: list[T], reason: str, cause: BaseException | None
-    ) -> BaseException | None:
-        """Give the records to `on_undelivered`. If it didn't take them, returns why."""
-        assert self._on_undelivered is not None
-        count = len(records)
-        try:
-            outcome = self._on_undelivered(records, _error(reason, records, cause))
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # SystemExit would end a driver's thread, unseen
-            return error
-        if inspect.iscoroutine(outcome):  # it has not run, so nobody has the records yet
-            outcome.close()
-            return TypeError("on_undelivered must be a plain function, not an async one")
-        self._handed_back += count
-        return None
+    def _queue_hand_back(
+        self, entries: list[Entry], reason: str, cause: BaseException | None
+    ) -> None:
+        self._hand_backs.append(_HandBack(entries, reason, cause))
+        self._awaiting_hand_back += len(entries)
+
+    def _hand_back_unless_deferred(self, now_ms: float) -> None:
+        while not self._defers and (call := self.take_hand_back()):
+            refusal: BaseException | None = None
+            try:
+                outcome = call()
+            except KeyboardInterrupt:
+                self._hand_back_is_out = False
+                raise
+            except BaseException as error:  # SystemExit would end a driver's thread, unseen
+                refusal = error
+            else:
+                if inspect.iscoroutine(outcome):  # it has not run, so nobody has the records yet
+                    outcome.close()
+                    refusal = TypeError("on_undelivered must be a plain function, not an async one")
+            self.finish_hand_back(refusal, now_ms=now_ms)
 
     def _backoff_ms(self, attempts: int) -> float:
         longest_ms = self._config.retry_backoff_ms * 2.0 ** min(attempts - 1, 64)
@@ -386,4 +463,8 @@ def _error(reason: str, records: list[Any], cause: BaseException | None) -> Sink
 
 
 def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    try:
+        text = str(error)
+    except Exception:  # a broken `__str__` must not keep the records from their way back
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,5 +1,6 @@
 """The sink writer's configuration, errors and events."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
@@ -8,6 +9,8 @@ from . import _checks
 from ._interfaces import RateLimitingStrategy
 
 T = TypeVar("T")
+
+_LONGEST_RETRY_AFTER = 86_400
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,17 +95,48 @@ class SinkError(Exception):
 class RetryLater(Exception):
     """Raise this from `send` to retry `records`, by default the whole batch.
 
-    With `retry_after`, in seconds, the writer sends nothing at all for that long.
+    The retry uses up an attempt. With `retry_after`, the writer sends nothing at all for that
+    long, up to a day. It is seconds, or whatever a `Retry-After` header held: text that can't be
+    read, or a time in the past, leaves only the usual back-off.
+
+    Text that is no number is kept as `retry_date`, since only a clock can turn an HTTP date into
+    seconds. The writers of `ratelimitly.sink` do that, and set `retry_after`.
     """
 
     def __init__(
-        self, records: Iterable[Any] | None = None, *, retry_after: float | None = None
+        self,
+        records: Iterable[Any] | None = None,
+        *,
+        retry_after: float | str | bytes | None = None,
     ) -> None:
         super().__init__("the destination asked for a retry")
         self.records = records
-        if retry_after is not None:
-            _checks.not_negative("retry_after", retry_after)
+        self.retry_date: str | None = None
+        if isinstance(retry_after, bytes):
+            retry_after = retry_after.decode("latin-1")
+        if isinstance(retry_after, str):
+            try:
+                retry_after = float(retry_after)
+            except ValueError:
+                self.retry_date, retry_after = str(retry_after), None
         self.retry_after = retry_after
+
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds to pause for, from 0 to a day."""
+        return self._retry_after
+
+    @retry_after.setter
+    def retry_after(self, seconds: float | None) -> None:
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float | None):
+            raise TypeError(
+                "retry_after must be seconds or the text of a Retry-After header, "
+                f"not {type(seconds).__name__}"
+            )
+        if seconds is None or (isinstance(seconds, float) and math.isnan(seconds)):
+            self._retry_after = None
+        else:
+            self._retry_after = min(max(0, seconds), _LONGEST_RETRY_AFTER)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,6 +8,7 @@ from ratelimitly_core.flow import (
 )
 
 from ._quota import Quota
+from ._undelivered import undelivered_records
 from ._writers import AsyncSinkWriter, SinkWriter
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "SinkError",
     "SinkStatistics",
     "SinkWriter",
+    "undelivered_records",
 ]

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ class _Event(asyncio.Event):
 
 
 class AsyncioRuntime:
-    lock = nullcontext()
+    is_async, uses_threads = True, False
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -26,6 +26,7 @@ class AsyncioRuntime:
         self._context = contextvars.copy_context()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self.cancellation: asyncio.CancelledError | None = None
 
     def now_ms(self) -> float:
         return self._loop.time() * 1000
@@ -42,6 +43,8 @@ class AsyncioRuntime:
             alarm.on_set = partial(
                 self._loop.call_soon, self.keep_time, waits, context=self._context.copy()
             )
+            if alarm.is_set():
+                alarm.on_set()
             self._timer = None if seconds is None else self._loop.call_later(seconds, alarm.set)
 
     async def wait(self, event: asyncio.Event | None, timeout: float | None) -> None:
@@ -51,6 +54,13 @@ class AsyncioRuntime:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await event.wait()
+
+    async def wait_shielded(self, event: asyncio.Event, timeout: float | None) -> None:
+        """A cancellation ends only this wait, and is kept for the caller to raise later."""
+        try:
+            await self.wait(event, timeout)
+        except asyncio.CancelledError as cancellation:
+            self.cancellation = cancellation
 
     def spawn(self, job: Callable[[], Any]) -> Callable[[], object]:
         # Not create_task: an eager task factory would run the job inside the driver's own call.

@@ -10,14 +10,14 @@ from .._extras import needs_extra
 
 with needs_extra("gevent"):
     import gevent.event
-    import gevent.lock
     import gevent.pool
 
 
 class GeventRuntime:
+    is_async = uses_threads = False
+
     def __init__(self) -> None:
-        # Users' callbacks, and logging, may switch greenlets in the middle of a step.
-        self.lock = gevent.lock.RLock()
+        self._closed = False
         self._context = contextvars.copy_context()
         self._greenlets = gevent.pool.Group()
 
@@ -34,5 +34,17 @@ class GeventRuntime:
         greenlet = self._greenlets.spawn(self._context.copy().run, job)
         return partial(greenlet.kill, block=False)
 
+    def coordinate(self, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except BaseException:  # a signal's exception lands in whichever greenlet is running
+                if not self._closed:
+                    self.coordinate(job)
+                raise
+
+        self.spawn(run)
+
     def close(self) -> None:
+        self._closed = True
         self._greenlets.kill()

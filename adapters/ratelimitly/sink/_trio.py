@@ -3,14 +3,15 @@
 import contextvars
 import math
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import trio
 
 
 class TrioRuntime:
-    lock = nullcontext()
+    is_async, uses_threads = True, False
+    cancellation = None  # trio delivers one again by itself after a shielded wait
 
     def __init__(
         self, manager: AbstractAsyncContextManager[trio.Nursery], nursery: trio.Nursery
@@ -38,6 +39,10 @@ class TrioRuntime:
             return
         with trio.move_on_after(math.inf if timeout is None else timeout):
             await event.wait()
+
+    async def wait_shielded(self, event: trio.Event, timeout: float | None) -> None:
+        with trio.CancelScope(shield=True):
+            await self.wait(event, timeout)
 
     def spawn(self, job: Callable[[], Any]) -> Callable[[], object]:
         # Shielded, so that the writer outlives a cancellation until its block is left, as on

@@ -10,11 +10,11 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from ratelimitly_core.flow import AsyncSinkWriterConfiguration, SinkError, SinkStatistics
 
-from ._driver import Driver, Runtime, Waits
+from ._driver import Driver
 from ._quota import Quota
+from ._runtime import AsyncRuntime, Done, SyncRuntime, Waits
 
 T = TypeVar("T")
-_Done = Callable[[Any, BaseException | None], None]
 
 # Yielding to the loop costs many times what a write does, so most writes don't.
 _WRITES_PER_YIELD = 100
@@ -22,7 +22,6 @@ _WRITES_PER_YIELD = 100
 
 class _Writer(Generic[T]):
     _driver: Driver[T]
-    _runtime: Runtime
 
     def snapshot(self) -> list[T]:
         """Every record not yet delivered or handed back, those in flight included, in order.
@@ -48,9 +47,11 @@ class AsyncSinkWriter(_Writer[T]):
     bytes that count towards the size limits.
 
     A clean exit delivers everything. Records that can't be delivered go to
-    `on_undelivered(records, error)`, a plain function. Without it they stay in `snapshot()`, and
-    are the `undelivered_records` of the exception that leaves the block.
+    `on_undelivered(records, error)`, a plain or an async function. Without it they stay in
+    `snapshot()`, and `undelivered_records(error)` finds them on the exception that leaves.
     """
+
+    _runtime: AsyncRuntime
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class AsyncSinkWriter(_Writer[T]):
         on_undelivered: Callable[[list[T], SinkError], object] | None = None,
     ) -> None:
         self._driver = Driver(send, configuration, size_of, quota, on_undelivered)
+        self._hand_back_timeout = configuration.request_timeout_ms / 1000
         self._writes_until_yield = 0
         self._writes_per_yield = min(_WRITES_PER_YIELD, configuration.max_batch_size)
 
@@ -72,14 +74,13 @@ class AsyncSinkWriter(_Writer[T]):
             from ._trio import TrioRuntime
 
             self._runtime = await TrioRuntime.start()
-            self._driver.open(self._runtime, self._run)
-            self._runtime.spawn(partial(self._wait, self._driver.keep_time()))
+            coordinator = self._driver.open(self._runtime, self._run)
+            self._runtime.spawn(partial(self._wait, coordinator.keep_time()))
         else:
             from ._asyncio import AsyncioRuntime
 
             self._runtime = runtime = AsyncioRuntime()
-            self._driver.open(runtime, self._run)
-            runtime.keep_time(self._driver.keep_time())
+            runtime.keep_time(self._driver.open(runtime, self._run).keep_time())
         self._writes_until_yield = self._writes_per_yield
         return self
 
@@ -96,22 +97,39 @@ class AsyncSinkWriter(_Writer[T]):
             error = interruption
             raise
         finally:
+            await self._close(error)
+
+    async def _close(self, error: BaseException | None) -> None:
+        try:
             try:
-                self._driver.close(error)
+                # An async `on_undelivered` matters most when the block was cancelled.
+                with closing(self._driver.close(error, self._hand_back_timeout)) as waits:
+                    for event, timeout in waits:
+                        await self._runtime.wait_shielded(event, timeout)
             finally:
                 await self._runtime.close()
+            cancellation = self._runtime.cancellation
+            if cancellation is not None and not isinstance(error, type(cancellation)):
+                raise cancellation
+        except BaseException as interruption:
+            error = interruption
+            raise
+        finally:
+            self._driver.leave_records_on(error)
 
     async def write(self, record: T) -> None:
         """Buffer a record, waiting while the buffer is full.
 
-        A call that raises or is cancelled has not taken its record. The error is `ValueError`
-        for an oversized record, and `SinkError` once the writer has failed.
+        A call that is cancelled has not taken its record, nor has one that raises `ValueError`
+        for an oversized record, or `SinkError` once the writer has failed.
         """
-        if self._writes_until_yield > 0 and self._driver.write_now(record):
+        if self._writes_until_yield > 0:
             self._writes_until_yield -= 1
-            return
-        await self._checkpoint()
-        await self._wait(self._driver.write(record))
+        else:
+            await self._checkpoint()
+        size = self._driver.measure(record)
+        if not self._driver.write_now(record, size):
+            await self._wait(self._driver.write(record, size))
 
     async def flush(self) -> None:
         """Wait until every record written so far is delivered or handed back."""
@@ -129,7 +147,7 @@ class AsyncSinkWriter(_Writer[T]):
                 await self._runtime.wait(event, timeout)
 
     @staticmethod
-    async def _run(call: Callable[[], Any], done: _Done) -> None:
+    async def _run(call: Callable[[], Any], done: Done) -> None:
         try:
             awaitable = call()
             if not inspect.isawaitable(awaitable):
@@ -156,6 +174,8 @@ class SinkWriter(_Writer[T]):
     A thread can't be stopped, so a `send` that has timed out runs on beside its retry.
     """
 
+    _runtime: SyncRuntime
+
     def __init__(
         self,
         send: Callable[[list[T]], Iterable[T] | None],
@@ -169,6 +189,8 @@ class SinkWriter(_Writer[T]):
         self._driver = Driver(send, configuration, size_of, quota, on_undelivered)
         if inspect.iscoroutinefunction(send):
             raise TypeError("send is async: use AsyncSinkWriter")
+        if inspect.iscoroutinefunction(on_undelivered):
+            raise TypeError("on_undelivered is async: use a plain function, or AsyncSinkWriter")
         if quota is not None and inspect.iscoroutinefunction(quota.client.check):
             raise TypeError("quota has an async client: use AsyncSinkWriter, or a blocking client")
         if runtime not in (None, "threads", "gevent"):
@@ -185,8 +207,12 @@ class SinkWriter(_Writer[T]):
             from ._threads import ThreadRuntime
 
             self._runtime = ThreadRuntime()
-        self._driver.open(self._runtime, self._run)
-        self._runtime.spawn(partial(self._wait, self._driver.keep_time()))
+        coordinator = self._driver.open(self._runtime, self._run)
+        try:
+            self._runtime.coordinate(coordinator.run)
+        except BaseException as error:
+            coordinator.close(error)
+            raise
         return self
 
     def __exit__(
@@ -195,26 +221,32 @@ class SinkWriter(_Writer[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._driver.is_forked():  # the records, and the threads, are the parent's
+            if error is None and self.snapshot():
+                self._driver.check_open()
+            return
         try:
             if error is None:
                 self._wait(self._driver.flush(closing=True))
+            self._wait(self._driver.close(error))
         except BaseException as interruption:
             error = interruption
+            self._wait(self._driver.close(error))  # also if the first close was cut short
             raise
         finally:
-            try:
-                self._driver.close(error)
-            finally:
-                self._runtime.close()
+            self._runtime.close()
+            self._driver.leave_records_on(error)
 
     def write(self, record: T, *, timeout: float | None = None) -> None:
         """Buffer a record, waiting up to `timeout` seconds while the buffer is full.
 
-        A call that raises has not taken its record. The error is `ValueError` for an oversized
-        record, `TimeoutError`, or `SinkError` once the writer has failed.
+        A call that fails has not taken its record. The error is `ValueError` for an oversized
+        record, `TimeoutError`, or `SinkError` once the writer has failed. An exception from a
+        signal handler, such as `KeyboardInterrupt`, can also come just after the record was taken.
         """
-        if timeout is not None or not self._driver.write_now(record):
-            self._wait(self._driver.write(record, timeout))
+        size = self._driver.measure(record)
+        if timeout is not None or not self._driver.write_now(record, size):
+            self._wait(self._driver.write(record, size, timeout))
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Wait until every record written so far is delivered or handed back.
@@ -229,7 +261,7 @@ class SinkWriter(_Writer[T]):
                 self._runtime.wait(event, timeout)
 
     @staticmethod
-    def _run(call: Callable[[], Any], done: _Done) -> None:
+    def _run(call: Callable[[], Any], done: Done) -> None:
         try:
             result = call()
             if inspect.iscoroutine(result):

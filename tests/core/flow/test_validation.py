@@ -110,7 +110,7 @@ CASES = [
         {"configuration": configuration(), "random": random.random},
         {"configuration": [{}], "size_of": [4], "on_undelivered": [[]], "quota_records": COUNT},
     ),
-    (flow.RetryLater, {}, {"retry_after": [-1, math.inf, "120"]}),
+    (flow.RetryLater, {}, {"retry_after": [True, [120]]}),
     (flow.Phase, PHASE, {"duration_ms": DURATION, "capacity": [-1], "loss": [2], "demand": [-1]}),
     (
         flow.Scenario,

@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 
@@ -202,6 +203,27 @@ class TestRetries:
         bench.run_until(2000)
         assert bench.batches[1][:2] == [9, 10]
 
+    @pytest.mark.parametrize(
+        ("value", "wait_ms"),
+        [
+            *((value, 120_000) for value in (120, "120", " 120 ", b"120")),
+            ("1.5", 1500),
+            *(
+                (value, 100)
+                for value in (-0.3, "-5", 0, math.nan, "nan", "", "soon", b"\xff", None)
+            ),
+            *((value, 86_400_000) for value in (math.inf, 10**400, "9" * 5000)),
+        ],
+        ids=lambda value: repr(value)[:12],
+    )
+    def test_no_retry_after_stops_the_writer(self, value, wait_ms):
+        bench = unpaced().write(range(10))
+        bench.answer(0, RetryLater(retry_after=value))
+        bench.run_until(wait_ms - 1)
+        assert len(bench.batches) == 1
+        bench.run_until(wait_ms)
+        assert len(bench.batches) == 2
+
     def test_retry_on_retries_the_whole_batch(self):
         bench = unpaced(retry_on=(OSError,)).write(range(10))
         bench.answer(0, ConnectionResetError())
@@ -308,6 +330,69 @@ class TestGivingUp:
         bench.answer(0, [9])
         assert isinstance(bench.machine.error.__cause__, ZeroDivisionError)
         assert bench.machine.snapshot() == list(range(9, 20))
+
+
+class TestDeferredCallbacks:
+    @pytest.fixture
+    def bench(self):
+        def take(records, error):
+            bench.taken.append((records, str(error)))
+
+        options = {"on_undelivered": take, "defer_callbacks": True}
+        bench = unpaced(max_attempts=1, max_in_flight_requests=2, machine=options)
+        bench.taken = []
+        return bench.write(range(20))
+
+    def test_records_stay_until_the_hand_back_is_finished(self, bench):
+        machine = bench.machine
+        mark = machine.flush()
+        bench.answer(0, [3, 4])
+        bench.answer(1, [15])
+        call = machine.take_hand_back()
+        assert (bench.taken, machine.take_hand_back()) == ([], None)
+        assert (machine.snapshot(), machine.room) == ([3, 4, 15], 97)
+        call()
+        machine.finish_hand_back(now_ms=0)
+        assert not machine.is_flushed(mark)
+        machine.take_hand_back()()
+        machine.finish_hand_back(now_ms=0)
+        assert [records for records, _ in bench.taken] == [[3, 4], [15]]
+        assert (machine.is_flushed(mark), machine.room, machine.error) == (True, 100, None)
+        with pytest.raises(RuntimeError, match="take_hand_back"):
+            machine.finish_hand_back(now_ms=0)
+
+    def test_a_refusal_keeps_every_record(self, bench):
+        bench.answer(0, [3])
+        bench.machine.take_hand_back()
+        bench.machine.finish_hand_back(OSError("disk full"), now_ms=0)
+        assert bench.machine.error.undelivered_records == [3, *range(10, 20)]
+        assert bench.machine.take_hand_back() is None
+
+    def test_a_stop_hands_back_the_rest_and_late_records_once(self, bench):
+        machine = bench.machine
+        bench.answer(0, [3])
+        call = machine.take_hand_back()
+        machine.stop("closed", now_ms=0)
+        machine.add(20, 4, now_ms=0)
+        assert machine.error.undelivered_records == [3, *range(10, 21)]
+        while call:
+            call()
+            machine.finish_hand_back(now_ms=0)
+            call = machine.take_hand_back()
+        assert bench.taken[1:] == [(list(range(10, 21)), "closed")]
+        assert (machine.error.undelivered_records, machine.statistics().handed_back) == ([], 12)
+
+    def test_listeners_wait_for_their_notices(self):
+        metrics = RecordedMetrics()
+        bucket = flow.TokenBucketRateLimitingStrategy(10, 1)
+        strategy = flow.MetricsEnabledRateLimitingStrategy(bucket, metrics)
+        bench = Bench(rate_limiting_strategy=strategy, machine={"defer_callbacks": True})
+        bench.write(range(20)).answer(0)
+        assert (metrics.counters, metrics.histograms) == ({}, {})
+        for notice in bench.machine.take_notices():
+            notice()
+        assert metrics.counters == {"requests_allowed": 1, "requests_blocked": 1}
+        assert metrics.histograms == {"request_latency": [0]}
 
 
 class TestQuota:
