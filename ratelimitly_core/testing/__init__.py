@@ -2,6 +2,7 @@
 
 from ._checked import CheckedEngine
 from ._cluster import Cluster
+from ._datagrams import Header, forge_reply, read_header
 from ._faults import (
     ClockSkew,
     Corrupt,
@@ -36,6 +37,7 @@ __all__ = [
     "Duplicate",
     "FailSend",
     "Fault",
+    "Header",
     "Host",
     "InvariantViolation",
     "Partition",
@@ -45,4 +47,6 @@ __all__ = [
     "Stall",
     "StepLimitExceeded",
     "Timeline",
+    "forge_reply",
+    "read_header",
 ]

@@ -19,7 +19,7 @@ from ratelimitly_core import (
     ServerEndpoint,
     default_request_policy,
 )
-from ratelimitly_core.wire._envelope import read_header
+from ratelimitly_core.testing import read_header
 
 _PROBE_GAP_S = 0.03
 _READ_SIZE = 2048
@@ -117,7 +117,7 @@ class _Prober:
             round_trip_ms = (arrived - self._sent_at.pop(done.handle)) * 1000
             seen.round_trips_ms.append(round_trip_ms)
             seen.answered_as = done.result.server_id
-            *_, server_unix_ms, _ = read_header(data)
+            server_unix_ms = read_header(data).unix_ms
             seen.clock_offset_ms = time.time() * 1000 - round_trip_ms / 2 - server_unix_ms
 
 

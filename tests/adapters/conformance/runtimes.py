@@ -1,7 +1,6 @@
-"""One small interface over every runtime, so that a scenario is written once.
+"""A harness for each of our runtimes.
 
-Scenarios are coroutines. On a sync runtime nothing in them suspends, so one `send` runs them.
-Each runtime imports its library only when it is made, since gevent has to patch first.
+Each imports its library only when it is made, since gevent has to patch first.
 """
 
 import importlib
@@ -11,53 +10,13 @@ import threading
 import time
 from contextlib import suppress
 
-_CALLS = {"check", "check_rate_limit", "report", "report_latency", "warm_up"}
+from ratelimitly.testing.conformance import AsyncHarness, SyncHarness
+from ratelimitly.testing.conformance._awaited import as_async
+
+from .world import Resolver
 
 
-def finish(coroutine):
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    raise AssertionError("a sync runtime suspended")
-
-
-class Awaited:
-    """A sync client behind the async clients' methods."""
-
-    def __init__(self, client, invoke):
-        vars(self).update(client=client, invoke=invoke)
-
-    def __getattr__(self, name):
-        attribute = getattr(self.client, name)
-        if name not in _CALLS:
-            return attribute
-
-        async def call(*arguments, **options):
-            return self.invoke(lambda: attribute(*arguments, **options))
-
-        return call
-
-    def __setattr__(self, name, value):
-        setattr(self.client, name, value)
-
-    def __repr__(self):
-        return repr(self.client)
-
-    async def aclose(self):
-        self.client.__exit__(None, None, None)
-
-    async def __aenter__(self):
-        assert self.client.__enter__() is self.client
-        return self
-
-    async def __aexit__(self, *exc_info):
-        return self.client.__exit__(*exc_info)
-
-
-class Runtime:
-    """`run`, `sleep`, `start` and `cancel_after` are each runtime's own."""
-
+class Ours:
     module = None
     longest_hub_pause = 0
 
@@ -65,35 +24,25 @@ class Runtime:
         return importlib.import_module(self.module).Client(*arguments, **options)
 
 
-class Blocking(Runtime):
+class Blocking(Ours, SyncHarness):
     """The scenario's own calls come from the main thread, and are cancelled by a real SIGINT."""
 
     module = "ratelimitly.blocking"
 
-    def new_client(self, *arguments, **options):
-        return Awaited(super().new_client(*arguments, **options), self.invoke)
-
-    def invoke(self, call):
-        return call()
-
-    def run(self, coroutine):
-        return finish(coroutine)
-
-    async def sleep(self, seconds):
+    def sleep(self, seconds):
         time.sleep(seconds)
 
-    def start(self, coroutine):
-        threading.Thread(target=finish, args=[coroutine], daemon=True).start()
+    def start(self, function):
+        threading.Thread(target=function, daemon=True).start()
 
-    async def cancel_after(self, seconds, coroutine):
-        """Whether the coroutine was still running after `seconds`, and so was cancelled."""
+    def cancel_after(self, seconds, function):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         timer = threading.Timer(
             seconds, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]
         )
         try:
             timer.start()
-            await coroutine
+            function()
         except KeyboardInterrupt:
             return True
         finally:
@@ -104,20 +53,29 @@ class Blocking(Runtime):
 class Threads(Blocking):
     """Each call comes from a thread of its own, but for those that SIGINT is to reach."""
 
+    _CALLS = ("acquire", "check", "check_rate_limit", "report", "report_latency", "warm_up")
     _interruptible = False
 
-    def invoke(self, call):
-        from concurrent.futures import ThreadPoolExecutor
+    def new_client(self, *arguments, **options):
+        base = importlib.import_module(self.module).Client
+        methods = {name: self._in_a_thread(getattr(base, name)) for name in self._CALLS}
+        return type("Client", (base,), methods)(*arguments, **options)
 
-        if self._interruptible or threading.current_thread() is not threading.main_thread():
-            return call()
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(call).result()
+    def _in_a_thread(self, method):
+        def call(*arguments, **options):
+            from concurrent.futures import ThreadPoolExecutor
 
-    async def cancel_after(self, seconds, coroutine):
+            if self._interruptible or threading.current_thread() is not threading.main_thread():
+                return method(*arguments, **options)
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(method, *arguments, **options).result()
+
+        return call
+
+    def cancel_after(self, seconds, function):
         self._interruptible = True
         try:
-            return await super().cancel_after(seconds, coroutine)
+            return super().cancel_after(seconds, function)
         finally:
             self._interruptible = False
 
@@ -129,14 +87,13 @@ class ThreadsWithoutPoll(Threads):
         del select.poll
 
 
-class Asyncio(Runtime):
+class Asyncio(Ours, AsyncHarness):
     module = "ratelimitly.asyncio"
 
     def __init__(self):
         import asyncio
 
         self.asyncio = asyncio
-        self.sleep = asyncio.sleep
         self._tasks = []
 
     def new_loop(self):
@@ -149,6 +106,9 @@ class Asyncio(Runtime):
             result = runner.run(coroutine)
         assert not errors
         return result
+
+    def sleep(self, seconds):
+        return self.asyncio.sleep(seconds)
 
     def start(self, coroutine):
         self._tasks.append(self.asyncio.create_task(coroutine))
@@ -181,7 +141,7 @@ class AsyncioWithoutAddReader(Asyncio):
         return loop
 
 
-class Trio(Runtime):
+class Trio(Ours, AsyncHarness):
     module = "ratelimitly.trio"
 
     def __init__(self):
@@ -193,7 +153,6 @@ class Trio(Runtime):
         self._library = library
         self._open_group = open_group
         self._run_options = run_options
-        self.sleep = library.sleep
 
     def run(self, coroutine):
         async def main():
@@ -204,6 +163,9 @@ class Trio(Runtime):
                     self._group.cancel_scope.cancel()
 
         return self._library.run(main, **self._run_options)
+
+    def sleep(self, seconds):
+        return self._library.sleep(seconds)
 
     def start(self, coroutine):
         self._group.start_soon(lambda: coroutine)
@@ -223,7 +185,7 @@ class Anyio(Trio):
         self._use(anyio, anyio.create_task_group, {"backend": backend})
 
 
-class Gevent(Blocking):
+class Gevent(Ours, SyncHarness):
     """A ticker runs beside every scenario, and keeps the longest time that it was kept waiting."""
 
     def __init__(self, module="ratelimitly.gevent"):
@@ -232,12 +194,17 @@ class Gevent(Blocking):
         self.gevent = gevent
         self.module = module
 
-    def run(self, coroutine):
+    def new_client(self, *arguments, **options):
+        if self.module == "ratelimitly.blocking" and isinstance(options.get("resolver"), Resolver):
+            options["resolver"].sleep = time.sleep  # its lookups run in whatever `threading` starts
+        return super().new_client(*arguments, **options)
+
+    def run(self, function):
         self.longest_hub_pause = 0
         ticker = self.gevent.spawn(self._tick)
         try:
             self.gevent.sleep(0)
-            return finish(coroutine)
+            return function()
         finally:
             self.gevent.sleep(0.01)  # so that a pause at the very end is seen too
             ticker.kill()
@@ -248,20 +215,20 @@ class Gevent(Blocking):
             self.gevent.sleep(0.005)
             self.longest_hub_pause = max(self.longest_hub_pause, time.monotonic() - before)
 
-    async def sleep(self, seconds):
+    def sleep(self, seconds):
         self.gevent.sleep(seconds)
 
-    def start(self, coroutine):
-        self.gevent.spawn(finish, coroutine)
+    def start(self, function):
+        self.gevent.spawn(function)
 
-    async def cancel_after(self, seconds, coroutine):
+    def cancel_after(self, seconds, function):
         with self.gevent.Timeout(seconds, False):
-            await coroutine
+            function()
             return False
         return True
 
 
-RUNTIMES = {
+HARNESSES = {
     "blocking": Blocking,
     "threads": Threads,
     "threads_no_poll": ThreadsWithoutPoll,
@@ -275,3 +242,5 @@ RUNTIMES = {
     "gevent_patched": Gevent,
     "blocking_patched": lambda: Gevent("ratelimitly.blocking"),
 }
+# The same behind the async methods, for other tests that are written once for every runtime.
+RUNTIMES = {name: lambda make=make: as_async(make()) for name, make in HARNESSES.items()}

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from ratelimitly.testing.conformance import SCENARIOS
+
 from .runtimes import RUNTIMES
-from .scenarios import SCENARIOS
 
 # Scenarios mostly wait, so a few runtimes can share even two cores.
 _AT_ONCE = 6

@@ -13,47 +13,35 @@ if sys.argv[1].endswith("_patched"):
 
 import faulthandler
 import json
-import threading
 import traceback
-from contextlib import closing
 
 from ratelimitly.local import new_auth_key
+from ratelimitly.testing.conformance import SCENARIOS, run_scenario
 
-from .runtimes import RUNTIMES
-from .scenarios import SCENARIOS
-from .world import World, open_sockets
+from .runtimes import HARNESSES
 
 _HANG_SECONDS = 40
 # Below the waits that a blocking client would sit through, and above a busy machine's pauses.
 _LONGEST_HUB_PAUSE = 0.9
 
 
-def client_threads():
-    return {each for each in threading.enumerate() if each.name.startswith("ratelimitly")}
-
-
-async def play(scenario, runtime):
-    sockets_before, threads_before = open_sockets(), client_threads()
-    with closing(World(runtime)) as world:
-        await scenario(world)
-    await world.until(lambda: open_sockets() <= sockets_before)
-    await world.until(lambda: client_threads() <= threads_before)
-    return world
-
-
-def run(scenario, runtime):
-    world = runtime.run(play(scenario, runtime))
-    assert world.may_stall or runtime.longest_hub_pause < _LONGEST_HUB_PAUSE, "the hub blocked"
+def run(name, harness):
+    run_scenario(name, harness)
+    # These block the thread on purpose, and the blocking client never yields to a flood.
+    may_stall = name.startswith("a_stall_") or (
+        name == "pitfall_a_flood_of_junk_datagrams" and harness.module == "ratelimitly.blocking"
+    )
+    assert may_stall or harness.longest_hub_pause < _LONGEST_HUB_PAUSE, "the hub blocked"
 
 
 def main(runtime_name, *names):
-    runtime = RUNTIMES[runtime_name]()
-    runtime.new_client(new_auth_key())  # its imports are no pause of the hub's
+    harness = HARNESSES[runtime_name]()
+    harness.new_client(new_auth_key())  # its imports are no pause of the hub's
     for name in names or SCENARIOS:
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         failure = None
         try:
-            run(SCENARIOS[name], runtime)
+            run(name, harness)
         except BaseException:
             failure = traceback.format_exc()
         print(json.dumps([name, failure]), flush=True)
