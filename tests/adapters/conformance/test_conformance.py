@@ -43,6 +43,10 @@ def workers(request):
         if getattr(item, "function", None) is test_conformance:
             case = item.callspec.params
             selected.setdefault(case["runtime"], []).append(case["scenario"])
+    # Each starts elsewhere in the list, or all would meet at the few scenarios that need the CPU.
+    for index, names in enumerate(selected.values()):
+        first = index * len(names) // len(selected)
+        names[:] = names[first:] + names[:first]
     pool = ThreadPoolExecutor(_AT_ONCE)
     yield {runtime: pool.submit(run_worker, runtime, names) for runtime, names in selected.items()}
     pool.shutdown(cancel_futures=True)
