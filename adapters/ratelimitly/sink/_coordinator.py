@@ -33,7 +33,7 @@ from .._log import logger
 from .._notices import run_notices
 from ._answers import listed, read_retry
 from ._inbox import Inbox
-from ._runtime import MAX_SLEEP, Event, Runner, Runtime, Waits
+from ._runtime import MAX_SLEEP, Done, Event, Runner, Runtime, Waits
 
 T = TypeVar("T")
 
@@ -186,12 +186,24 @@ class Coordinator(Generic[T]):
             self._is_stepping = True
             self._advance()
             self._is_stepping = False
-        except BaseException as error:  # what it cut short can't be trusted to go on
+            self._start_callbacks()
+        except BaseException as error:
             self._is_stepping = False
-            self._commands.appendleft(partial(self._stop, error))
-            self._sound_alarm()
+            self.give_up(error)
             raise
-        self._start_callbacks()
+
+    def give_up(self, error: BaseException) -> None:
+        """An interrupt has cut a step or a job short, so nothing may wait for the rest of it."""
+
+        def command() -> None:
+            self._stop(error)
+            self._hand_back, self._is_notifying = None, False
+            with suppress(RuntimeError):  # none was under way
+                self._machine.finish_hand_back(error, now_ms=self._runtime.now_ms())
+
+        self._commands.appendleft(command)
+        self._sound_alarm()
+        self._wake_sleepers()
 
     def _advance(self) -> None:
         machine = self._machine
@@ -224,8 +236,11 @@ class Coordinator(Generic[T]):
         has_ended = self._is_closed and not self.owes_notices
         if self.failure is None or has_ended:
             self.failure, self.has_ended = failure, has_ended
-            for waiter in self.sleepers.copy():
-                waiter.wake()
+            self._wake_sleepers()
+
+    def _wake_sleepers(self) -> None:
+        for waiter in self.sleepers.copy():
+            waiter.wake()
 
     def _take_records(self) -> None:
         for record, size, written_ms in self.inbox.take():
@@ -240,15 +255,18 @@ class Coordinator(Generic[T]):
             if isinstance(event, SendBatch):
                 call = partial(self._call_send, event.records)
                 sent = partial(self._sent, event.batch_id, len(event.records))
-                self._cancel[event.batch_id] = self._runtime.spawn(partial(self._run, call, sent))
+                self._cancel[event.batch_id] = self._spawn(call, sent)
             elif isinstance(event, AskQuota):
                 assert self._quota is not None
                 check, policy = self._quota
                 ask = partial(check, policy.charge_for(event.records))
                 decided = partial(self._decided, policy, event.records)
-                self._runtime.spawn(partial(self._run, ask, decided))
+                self._spawn(ask, decided)
             elif cancel := self._cancel.pop(event.batch_id, None):
                 cancel()
+
+    def _spawn(self, call: Callable[[], Any], done: Done) -> Callable[[], object]:
+        return self._runtime.spawn(partial(self._run, call, done))
 
     def _wake_waiters(self) -> None:
         # Only as many as there is room for, or each batch would wake every waiting writer.
@@ -347,12 +365,13 @@ class Coordinator(Generic[T]):
             _handing_back.set(call)
             await coroutine
 
-        self._runtime.spawn(partial(self._run, finish, self._handed_back))
+        self._spawn(finish, self._handed_back)
 
     def _handed_back(self, _: object, refusal: BaseException | None) -> None:
         def command() -> None:
-            self._hand_back = None
-            self._machine.finish_hand_back(refusal, now_ms=self._runtime.now_ms())
+            if self._hand_back is not None:  # or it was given up on
+                self._hand_back = None
+                self._machine.finish_hand_back(refusal, now_ms=self._runtime.now_ms())
 
         self.post(command)
 

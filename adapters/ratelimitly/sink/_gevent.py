@@ -1,5 +1,7 @@
 """The sink writer's primitives on gevent, whether or not it has patched anything."""
 
+from __future__ import annotations
+
 import contextvars
 import time
 from collections.abc import Callable
@@ -32,18 +34,23 @@ class GeventRuntime:
 
     def spawn(self, job: Callable[[], Any]) -> Callable[[], object]:
         greenlet = self._greenlets.spawn(self._context.copy().run, job)
+        greenlet.rawlink(self._ended)
         return partial(greenlet.kill, block=False)
 
-    def coordinate(self, job: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                job()
-            except BaseException:  # a signal's exception lands in whichever greenlet is running
-                if not self._closed:
-                    self.coordinate(job)
-                raise
+    def coordinate(self, job: Callable[[], None], give_up: Callable[[BaseException], None]) -> None:
+        def restart(greenlet: gevent.Greenlet[Any, Any]) -> None:
+            has_returned = greenlet.successful() and greenlet.value is None
+            if not (has_returned or self._closed):
+                self.coordinate(job, give_up)
 
-        self.spawn(run)
+        self._give_up = give_up
+        self._greenlets.spawn(self._context.copy().run, job).rawlink(restart)
+
+    def _ended(self, greenlet: gevent.Greenlet[Any, Any]) -> None:
+        # A signal's exception lands in whichever greenlet is running. A `Timeout` is a listener's.
+        error = greenlet.exception
+        if error is not None and not isinstance(error, gevent.Timeout):
+            self._give_up(error)
 
     def close(self) -> None:
         self._closed = True

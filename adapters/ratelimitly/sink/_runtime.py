@@ -39,8 +39,11 @@ class Runtime(Protocol):
 
 
 class SyncRuntime(Runtime, Protocol):
-    def coordinate(self, job: Callable[[], None]) -> None:
-        """Run the coordinator in the background, and again whenever it raises."""
+    def coordinate(self, job: Callable[[], None], give_up: Callable[[BaseException], None]) -> None:
+        """Run the coordinator in the background, and again whenever it raises.
+
+        `give_up` is told of a signal's exception that ends any job.
+        """
 
 
 class AsyncRuntime(Runtime, Protocol):

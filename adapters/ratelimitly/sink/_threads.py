@@ -77,7 +77,9 @@ class ThreadRuntime:
         self._jobs.put(queued)
         return cancel
 
-    def coordinate(self, job: Callable[[], None]) -> None:
+    def coordinate(self, job: Callable[[], None], give_up: Callable[[BaseException], None]) -> None:
+        """Signals reach only the main thread, so there is nothing to tell `give_up`."""
+
         def run() -> None:
             while True:
                 with suppress(BaseException):  # it has stopped the writer, and is that stop's cause

@@ -209,7 +209,7 @@ class SinkWriter(_Writer[T]):
             self._runtime = ThreadRuntime()
         coordinator = self._driver.open(self._runtime, self._run)
         try:
-            self._runtime.coordinate(coordinator.run)
+            self._runtime.coordinate(coordinator.run, coordinator.give_up)
         except BaseException as error:
             coordinator.close(error)
             raise
@@ -272,6 +272,8 @@ class SinkWriter(_Writer[T]):
                 )
         except BaseException as error:  # SystemExit and gevent.Timeout, too, would go unseen here
             done(None, error)
+            if isinstance(error, KeyboardInterrupt):  # gevent passes it on to the main greenlet
+                raise
         else:
             done(result, None)
 

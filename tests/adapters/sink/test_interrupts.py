@@ -3,7 +3,7 @@
 import itertools
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import gevent
 import gevent.event
@@ -18,12 +18,13 @@ EARLIER = {"empty": 0, "filling a batch": 1, "full": 5}
 
 
 @contextmanager
-def at_line(number, action):
+def at_line(number, action, *, in_any_greenlet=False):
     """Runs `action` before that line of this thread or greenlet. Yields whether it has."""
     reached, lines, caller = [], itertools.count(), gevent.getcurrent()
 
     def trace(frame, event, argument):
-        is_ours = gevent.getcurrent() is caller and "ratelimitly" in frame.f_globals["__name__"]
+        is_here = in_any_greenlet or gevent.getcurrent() is caller
+        is_ours = is_here and frame.f_globals["__name__"].startswith("ratelimitly")
         if event == "line" and is_ours and next(lines) == number:
             reached.append(frame.f_code.co_name)
             action()
@@ -163,6 +164,34 @@ def test_a_signal_handler_may_write_and_flush(call, state):
             scene.gate.set()
         expected = scene.earlier + ["new"] * (call == "write") + ["nested"] * len(reached)
         assert sorted(scene.delivered, key=str) == sorted(expected, key=str)
+        return reached
+
+    for_each_line(attempt)
+
+
+def test_an_interrupt_in_the_writers_own_greenlets_hangs_nothing_and_loses_nothing():
+    def attempt(number):
+        def send(batch):
+            arrived.extend(batch[1:])
+            return batch[:1]
+
+        arrived, accepted = [], []
+        writer = SinkWriter(
+            send,
+            configuration(max_attempts=1),
+            on_undelivered=lambda records, _: arrived.extend(records),
+            runtime="gevent",
+        )
+        gevent.get_hub().exception_stream = None
+        with (
+            suppress(KeyboardInterrupt),
+            writer,
+            at_line(number, interrupt, in_any_greenlet=True) as reached,
+        ):
+            writer.restore("ab")
+            accepted += "ab"
+            writer.flush()
+        assert set(accepted) <= {*arrived, *writer.snapshot()}
         return reached
 
     for_each_line(attempt)
