@@ -18,8 +18,7 @@ from ._key import write_key
 if TYPE_CHECKING:
     from ..local import LocalCluster
 
-_MAX_SECONDS_UNCOLLECTED = 300
-_IDLE_CPU_SHARE = 0.02
+_SECONDS_BETWEEN_COLLECTIONS = 0.1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -73,21 +72,21 @@ def serve(
         click.echo(f"# Replicas listen on {host}, UDP ports {ports}. Ctrl-C stops them.", err=True)
         for name, value in cluster.environ.items():
             click.echo(f"export {name}={shlex.quote(value)}")
-        _collect_garbage_when_idle()
+        _collect_only_new_garbage()
 
 
-def _collect_garbage_when_idle() -> None:
-    """Runs for ever. In a burst, a collection would pause the replicas for most of a horizon."""
-    gc.freeze()
+def _collect_only_new_garbage() -> None:
+    """Runs for ever. A full collection visits every bucket, which takes longer than a horizon.
+
+    So what survives one collection is frozen, and spared by the next. Buckets hold no cycles:
+    reference counting frees them, frozen or not.
+    """
     gc.disable()
     try:
         while True:
-            for _ in range(_MAX_SECONDS_UNCOLLECTED):
-                cpu_seconds = time.process_time()
-                time.sleep(1)  # a signal that lands on the cluster's thread doesn't end a sleep
-                if time.process_time() - cpu_seconds < _IDLE_CPU_SHARE:
-                    break
             gc.collect()
+            gc.freeze()
+            time.sleep(_SECONDS_BETWEEN_COLLECTIONS)
     finally:
         gc.enable()
         gc.unfreeze()

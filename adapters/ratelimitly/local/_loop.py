@@ -8,14 +8,13 @@ import os
 import select
 import sys
 import time
-from _socket import socket as RawSocket
 from collections.abc import Callable
 from heapq import heappop, heappush
 from importlib import import_module
 from itertools import count
 from math import ceil
 from socket import AF_INET, AF_INET6, SO_RCVBUF, SOCK_DGRAM, SOL_SOCKET
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -28,6 +27,14 @@ def _unpatched(module: str, name: str) -> Any:
     if monkey := sys.modules.get("gevent.monkey"):
         return monkey.get_original(module, name)
     return getattr(import_module(module), name)
+
+
+if TYPE_CHECKING:
+    from socket import SocketType
+
+    RawSocket = SocketType
+else:
+    RawSocket = _unpatched("socket", "SocketType")
 
 
 def family_of(host: str) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import time
-from _socket import socket as RawSocket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from ratelimitly_core import AuthKeyInfo, ServerEndpoint
 from ratelimitly_core._checks import require_number
 from ratelimitly_core.server import Charge, Replica, ReplicaStatistics
 
-from ._loop import Loop, bind_udp, family_of, send_or_lose
+from ._loop import Loop, RawSocket, bind_udp, family_of, send_or_lose
 from ._responder import NO_FAULT, AddressFault, DnsFailure
 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram is seen as one

@@ -1,7 +1,6 @@
 """The cluster's DNS server, over UDP and TCP."""
 
 import os
-from _socket import socket as RawSocket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ import dns.rrset
 
 from ratelimitly_core import ServerEndpoint
 
-from ._loop import Loop, bind_udp, family_of, send_or_lose
+from ._loop import Loop, RawSocket, bind_udp, family_of, send_or_lose
 
 _SERVICE_LABELS = (b"_ratelimitly", b"_udp")
 _PLAIN_UDP_SIZE = 512
@@ -147,7 +146,8 @@ class Responder:
         return True
 
     def _accept(self) -> None:
-        # The public accept() would wrap the descriptor in gevent's socket, once that is patched in.
+        # Once gevent has patched, the public accept() makes one of its sockets. That starts a hub
+        # in this thread, whose descriptors are never closed.
         descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
         connection = RawSocket(fileno=descriptor)
         connection.setblocking(False)

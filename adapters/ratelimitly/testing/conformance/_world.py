@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-from _socket import socket as RawSocket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +19,7 @@ from ratelimitly_core.testing import forge_reply
 
 from ...flow import AsyncFlowControlledClient, FlowControlledClient
 from ...local import LocalCluster, LocalReplica
+from ...local._loop import RawSocket
 from . import _expect as expect
 from ._awaited import AwaitedClient, awaited
 from ._harness import AsyncHarness
