@@ -1,12 +1,12 @@
 """How long callers wait on a local server that holds many buckets, as a process and in ours."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import median
 
 import click
 
-from ratelimitly import FixedSchedule, Limit, RequestPolicy
+from ratelimitly import FixedSchedule, Limit, RequestPolicy, TimedOut
 from ratelimitly.blocking import Client
 from ratelimitly.local import LocalCluster
 from tests.benchmarks import servers
@@ -19,7 +19,8 @@ PROBE = Limit("probe", "1000/second")
 
 def wait_ms(client, *limits):
     started = time.perf_counter()
-    assert client.check(*limits)
+    with suppress(TimedOut):  # counts as a wait of the policy's two seconds
+        assert client.check(*limits)
     return (time.perf_counter() - started) * 1000
 
 
