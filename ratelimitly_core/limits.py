@@ -58,13 +58,15 @@ class Limit:
         Each part adds to the bucket's name: the byte 0xFF, the part's length as a little-endian
         u32, and its bytes. UTF-8 never contains 0xFF, so no part can imitate another name.
         """
+        bucket_name: bytes | bytearray = self._bucket_name
         if len(parts) != 1:
             _check_part_count(len(parts))
-        pieces = [self._bucket_name]
+            bucket_name = bytearray(bucket_name)  # or each part would copy all before it
         for part in parts:
             data = part.encode("utf-8", "surrogatepass") if type(part) is str else _encode(part)
-            pieces += (len(data) << 8 | 0xFF).to_bytes(5, "little"), data
-        bucket_name = b"".join(pieces)
+            bucket_name += (len(data) << 8 | 0xFF).to_bytes(5, "little") + data
+        if type(bucket_name) is not bytes:
+            bucket_name = bytes(bucket_name)
         limit = _new(Limit)
         fields = limit.__dict__
         fields.update(self.__dict__)
