@@ -21,6 +21,8 @@ def kill_greenlets(patched):
     with Client(policy=PATIENT, max_in_flight=2, socket_factory=tap) as client:
         client.warm_up()
         crowd = [gevent.spawn(client.check, ORDERS) for _ in range(50)]
+        while client.statistics().requests < 50:
+            gevent.sleep(0.001)
         gevent.sleep(0.01)
         gevent.killall(crowd)
         assert client.statistics().cancelled == 50
