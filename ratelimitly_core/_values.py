@@ -1,7 +1,8 @@
 """Status codes, and the plain values that requests and replies are made of."""
 
-from dataclasses import dataclass, fields
-from typing import Any, Final
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, Final
 
 RCLIENT_OK: Final = 0
 RCLIENT_ERR_IO: Final = -1
@@ -64,6 +65,28 @@ class ResourceResult:
     actual_rate: int
 
 
+Entries = tuple[tuple[GuardResult, ...], tuple[ResourceResult, ...]]
+
+
+class _DecodedOnFirstUse:
+    """Fills in a reply's entries when they are first read. Most callers never read them."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: object, owner: type) -> object:
+        if result is None:
+            if is_dataclass(owner):
+                return self
+            raise AttributeError(self._name)  # which tells `dataclass` that there is no default
+        values = result.__dict__
+        if encoded := values.get("_encoded"):  # else another thread was faster
+            decode, pdu = encoded
+            values["guards"], values["resources"] = decode(pdu)
+            values.pop("_encoded", None)
+        return values[self._name]
+
+
 @dataclass(frozen=True)
 class RateLimitResult:
     """A server's reply. It is truthy even for a denial: read `success`."""
@@ -74,9 +97,26 @@ class RateLimitResult:
     guards: tuple[GuardResult, ...]
     resources: tuple[ResourceResult, ...]
 
+    if not TYPE_CHECKING:
+        guards = _DecodedOnFirstUse()
+        resources = _DecodedOnFirstUse()
+
     def __getstate__(self) -> dict[str, object]:
         # The engine's results decode their entries on first use, so `__dict__` may lack them.
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def lazy_result(
+    success: bool, server_id: int, keep_port: bool, decode: Callable[[bytes], Entries], pdu: bytes
+) -> RateLimitResult:
+    """A result whose entries are `decode(pdu)`."""
+    result = object.__new__(RateLimitResult)
+    values = result.__dict__
+    values["success"] = success
+    values["server_id"] = server_id
+    values["steering_feedback"] = keep_port
+    values["_encoded"] = decode, pdu
+    return result
 
 
 @dataclass(frozen=True)

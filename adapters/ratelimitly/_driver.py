@@ -272,7 +272,7 @@ class Driver(ABC):
                 sock = self._sockets.get(endpoint.family) or self._open_first(endpoint.family)
                 now_ms = self.now_ms()
                 if now_ms - emitted_ms > _NOTABLE_DELAY_MS and first:
-                    self.engine._send_delayed(send, now_ms)
+                    send = self.engine.send_delayed(send, now_ms=now_ms)
                 if now_ms >= send.not_after_ms:
                     return
                 first = False

@@ -1,7 +1,9 @@
 """The client's state machine and the events that it emits."""
 
+from ..wire._client import Guards, Label, Resources
 from ._engine import Engine
 from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send
+from ._interrupts import is_interrupt
 from ._membership import MAX_ENDPOINTS, keep_oldest
 from ._statistics import Statistics
 from ._steering import steering_ports
@@ -13,9 +15,13 @@ __all__ = [
     "Complete",
     "Engine",
     "Event",
+    "Guards",
+    "Label",
     "Resolve",
+    "Resources",
     "Send",
     "Statistics",
+    "is_interrupt",
     "keep_oldest",
     "steering_ports",
 ]

@@ -1,9 +1,15 @@
-"""Every transition of the client's state machine."""
+"""Every transition of the client's state machine.
+
+The table of a request's legal moves is in `_request.py`. The parts that the transitions consult
+each keep their own state: the queue, the window, the timers, the directory of servers, steering,
+and the errands that need no reply.
+"""
+
+from __future__ import annotations
 
 from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from heapq import heappop, heappush
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from math import inf
 
 from .._checks import require_int, require_number
@@ -21,35 +27,28 @@ from .._values import (
 )
 from ..credential import AuthKeyInfo
 from ..policy import RequestPolicy, default_request_policy
-from ..wire._client import (
-    Guards,
-    Label,
-    Resources,
-    decode_reply,
-    encode_report,
-    encode_request,
-    encode_samples,
-)
-from ..wire._envelope import envelope_for, read_header
-from ..wire._layout import MAX_DATAGRAM_SIZE, BadDatagram, DropReason
-from ._errands import Errand, Errands
+from ..wire._client import Guards, Label, Resources, decode_reply, encode_request, encode_samples
+from ..wire._envelope import read_header
+from ..wire._layout import BadDatagram, DropReason
+from ._directory import Directory
+from ._errands import Errands
 from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send, SendKind
-from ._membership import LookupPacer, Membership, Server
-from ._request import DELIVERING, ENDED, IN_FLIGHT, QUEUED, Plan, Request
+from ._membership import NO_SERVERS, Server, keep_oldest
+from ._outbox import Outbox
+from ._queue import Queue
+from ._request import DELIVERING, ENDED, GONE, IN_FLIGHT, QUEUED, Plan, Request
+from ._sealer import Sealer
 from ._statistics import Counters, FrozenCounts, Statistics
-from ._steering import Steering
-from ._window import IDLE_RESTART_MS, LARGE_REPLY_COST, SMALL_REPLY_COST, SMALL_REPLY_SIZE, Window
+from ._steering import Steering, SteeringPace
+from ._timers import Timers
+from ._window import Window
 
 _LATE = DropReason.LATE.value
-_ID_SIZE = 16
-_UUID_KEPT_BITS = ~(0xF0 << 8 * 6 | 0xC0 << 8 * 8)
-_UUID_4_BITS = 0x40 << 8 * 6 | 0x80 << 8 * 8
-_int_from_bytes = int.from_bytes
 _LOCAL_GRANT = RateLimitResult(True, 0, False, (), ())
 
 
 class Engine:
-    """The RateLimitly client as a pure state machine. It is not thread-safe.
+    """The RateLimitly protocol as a pure state machine. It is not thread-safe.
 
     Drive it in this order, with `now_ms` from one monotonic clock:
 
@@ -59,6 +58,9 @@ class Engine:
     4. Sleep until `deadline_ms` or the next input.
 
     Each call that returns a handle gets exactly one `Complete`, unless it is cancelled.
+
+    An engine made with `shares_with` uses that other engine's servers, lookups and pace of
+    steering. The two may run on different threads.
     """
 
     has_events: bool
@@ -67,56 +69,13 @@ class Engine:
     tick_by_ms: float
     """A cheaper `deadline_ms` for when `has_events` is false: never later, but perhaps earlier."""
 
-    # Python 3.11 reads attributes more slowly once an ordinary instance has over 30.
-    __slots__ = (
-        "_auth_info",
-        "_close_handles",
-        "_closed",
-        "_counters",
-        "_dns_srv",
-        "_dns_wait_ms",
-        "_draw_size",
-        "_envelope",
-        "_errands",
-        "_has_chores",
-        "_key_id",
-        "_last_answer_ms",
-        "_last_handle",
-        "_last_scheduled_handle",
-        "_last_sent_handle",
-        "_last_waiting_handle",
-        "_max_queue_ms",
-        "_max_queued",
-        "_membership",
-        "_now_ms",
-        "_on_wire",
-        "_outbox",
-        "_pacer",
-        "_plan",
-        "_policy",
-        "_queue",
-        "_random_bytes",
-        "_requests",
-        "_resends",
-        "_room",
-        "_servers_known_ms",
-        "_small_pdu_size",
-        "_steering",
-        "_unix_ms",
-        "_wakes",
-        "_window",
-        "_window_size_ms_max",
-        "has_events",
-        "tick_by_ms",
-    )
-
     def __init__(
         self,
         auth_info: AuthKeyInfo,
         policy: RequestPolicy | None = None,
         *,
         random_bytes: Callable[[int], bytes],
-        unix_ms: Callable[[], int],
+        unix_ms: Callable[[], float],
         dns_srv: str | None = None,
         dns_refresh_interval_ms: float = 300_000,
         dns_wait_ms: float = 2000,
@@ -126,62 +85,49 @@ class Engine:
         max_queue_ms: float = 5000,
         report_delay_ms: float = 0,
         steering: bool = False,
+        shares_with: Engine | None = None,
     ) -> None:
-        self._envelope = envelope_for(auth_info)
+        self._sealer = Sealer(auth_info, random_bytes, unix_ms)
         self._auth_info = auth_info
-        self._key_id = auth_info.key_id
         self._window_size_ms_max = auth_info.rate_window_size_ms_max
-        self._small_pdu_size = SMALL_REPLY_SIZE - self._envelope.overhead
-        self._draw_size = _ID_SIZE + self._envelope.nonce_size
-        self._room = MAX_DATAGRAM_SIZE - self._envelope.overhead
         self._policy = default_request_policy() if policy is None else policy
         self._plan: Plan | None = Plan(self._policy, auth_info.dedup_ttl_ms_max)
-        for name, source in (("random_bytes", random_bytes), ("unix_ms", unix_ms)):
-            if not callable(source):
-                raise TypeError(f"{name} must be a function, not {type(source).__name__}")
-        self._random_bytes = random_bytes
-        self._unix_ms = unix_ms
-
         self._dns_srv = dns_srv or auth_info.default_dns_srv
-        self._dns_wait_ms = require_number("dns_wait_ms", dns_wait_ms)
-        self._pacer = LookupPacer(
-            require_number("dns_refresh_interval_ms", dns_refresh_interval_ms)
-        )
-        self._membership: Membership | None = None
-        self._servers_known_ms = inf
-        self._last_answer_ms = -inf
+        self._max_queued = require_int("max_queued", max_queued, 0)
+        require_number("dns_wait_ms", dns_wait_ms)
+        require_number("dns_refresh_interval_ms", dns_refresh_interval_ms)
+        require_number("max_queue_ms", max_queue_ms)
+        require_number("report_delay_ms", report_delay_ms, zero_allowed=True)
 
+        if shares_with is None:
+            directory, pace = Directory(dns_refresh_interval_ms), SteeringPace()
+        elif isinstance(shares_with, Engine):
+            directory, pace = shares_with._directory, shares_with._steering.pace
+        else:
+            raise TypeError(f"shares_with must be an Engine, not {type(shares_with).__name__}")
+        self._directory: Directory = directory
+        self._steering: Steering = Steering(steering, pace)
+        self._counters = Counters()
+        self._outbox = Outbox(self._counters)
+        self._queue = Queue(directory, max_queued, max_queue_ms, dns_wait_ms)
         self._window = Window(
             require_int("initial_in_flight", initial_in_flight, 1),
             require_int("max_in_flight", max_in_flight, 1),
+            self._sealer.envelope.overhead,
         )
-        self._max_queued = require_int("max_queued", max_queued, 0)
-        self._max_queue_ms = require_number("max_queue_ms", max_queue_ms)
-        self._errands = Errands(
-            require_number("report_delay_ms", report_delay_ms, zero_allowed=True),
-            self._dns_wait_ms,
-            self._room,
-        )
-        self._steering = Steering(steering)
-        self._counters = Counters()
+        self._errands = Errands(directory, self._sealer, self._outbox, report_delay_ms, dns_wait_ms)
 
         self._last_handle = 0
-        self._last_sent_handle = 0
-        self._last_waiting_handle = 0
-        self._last_scheduled_handle = 0
         self._requests: dict[int, Request] = {}
-        self._queue: OrderedDict[int, Request] = OrderedDict()
         self._on_wire: dict[bytes, Request] = {}
-        # A heap of (time, handle). An entry is stale when its request is gone or has moved on.
-        self._wakes: list[tuple[float, int]] = []
         self._resends: dict[int, Request] = {}
-        self._outbox: list[Event] = []
+        self._timers = Timers(self._requests)
         self._closed = False
         self._close_handles: list[int] = []
         self._has_chores = False
         self._now_ms = 0.0
-        self.tick_by_ms = inf
         self.has_events = False
+        self.tick_by_ms = inf
 
     # Properties
 
@@ -192,15 +138,21 @@ class Engine:
 
     @policy.setter
     def policy(self, policy: RequestPolicy) -> None:
-        self._policy = policy
-        self._plan = None
+        self._plan, self._policy = None, policy
+
+    @property
+    def endpoints(self) -> tuple[ServerEndpoint, ...]:
+        """Where new requests go, oldest server first."""
+        return self._directory.membership.endpoints
 
     @property
     def deadline_ms(self) -> float | None:
         """The one time at which to `tick` and take `events`, or `None` when idle."""
         if self.has_events:
             return self._now_ms
-        self._update_tick_by()
+        self._timers.refresh()
+        self._errands.refresh()
+        self._set_tick_by()
         return None if self.tick_by_ms == inf else self.tick_by_ms
 
     def statistics(self) -> Statistics:
@@ -208,9 +160,9 @@ class Engine:
         return Statistics(
             **{**vars(self._counters), "dropped": FrozenCounts(self._counters.dropped)},
             in_flight=self._window.in_flight,
-            queued=len(self._queue),
+            queued=len(self._queue.requests),
             window=self._window.size,
-            endpoints=len(self._membership.endpoints) if self._membership else 0,
+            endpoints=len(self.endpoints),
         )
 
     # Inputs from the application
@@ -231,31 +183,23 @@ class Engine:
         plan = self._plan
         if plan is None:
             plan = self._plan = Plan(self._policy, self._auth_info.dedup_ttl_ms_max)
-        request = Request()
-        request.plan = plan
-        request.pdu = pdu = encode_request(
-            resources, guards, label, plan.horizon_ms, self._window_size_ms_max, self._room
+        pdu = encode_request(
+            resources, guards, label, plan.horizon_ms, self._window_size_ms_max, self._sealer.room
         )
-        if timeout_ms is not None:
-            request.give_up_ms = now_ms + require_number("timeout", timeout_ms)
-        request.handle = self._last_handle = handle = self._last_handle + 1
-        request.submitted_ms = self._now_ms = now_ms
-        request.state = QUEUED
-        self.has_events = True
+        timeout_ms = inf if timeout_ms is None else require_number("timeout", timeout_ms)
+        handle = self._new_handle(now_ms)
         self._counters.requests += 1
         if self._closed:
-            self._emit_no_decision(handle, RCLIENT_ERR_CONFIG, False)
-        elif pdu:
-            self._requests[handle] = self._queue[handle] = request
-            if now_ms >= self._pacer.due_ms:
-                self._start_lookup(now_ms)
-            if timeout_ms is not None and (
-                timeout_ms < self._dns_wait_ms + self._max_queue_ms + plan.horizon_ms
-            ):
-                self._wake_at(request, request.give_up_ms)
+            self._outbox.no_decision(handle, RCLIENT_ERR_CONFIG, False)
+        elif not pdu:
+            self._outbox.decision(handle, _LOCAL_GRANT, False)
         else:
-            self._counters.granted += 1
-            self._outbox.append(Complete(handle, RCLIENT_OK, _LOCAL_GRANT))
+            request = Request(handle, pdu, plan, now_ms, now_ms + timeout_ms)
+            self._requests[handle] = self._queue.requests[handle] = request
+            if now_ms >= self._directory.lookup_due_ms:
+                self._start_lookup(now_ms)
+            if timeout_ms < self._queue.longest_wait_ms + plan.horizon_ms:
+                self._timers.set(request, request.give_up_ms)
         return handle
 
     def report(self, reports: Iterable[ServiceLatencyReport] | None, *, now_ms: float) -> int:
@@ -263,61 +207,55 @@ class Engine:
 
         Samples that can't be encoded raise `ValueError` or `TypeError` and change nothing.
         """
-        samples = encode_samples(reports or (), self._room)
-        handle = self._new_handle(now_ms)
+        samples = encode_samples(reports or (), self._sealer.room)
+        handle = self._new_chore(now_ms)
         if self._closed or not samples:
-            self._end_report(handle, RCLIENT_ERR_CONFIG)
-        elif not self._membership and len(self._errands.waiting) > self._max_queued:
-            self._end_report(handle, RCLIENT_ERR_NOMEM)
+            self._outbox.report_ended(handle, RCLIENT_ERR_CONFIG)
+        elif not self._directory.has_servers and len(self._errands.waiting) > self._max_queued:
+            self._outbox.report_ended(handle, RCLIENT_ERR_NOMEM)
         else:
             self._start_lookup(now_ms)
-            if self._errands.report_delay_ms:
-                self._errands.add_samples(samples, now_ms)
-                self._outbox.append(Complete(handle, RCLIENT_OK, None))
-            else:
-                self._errands.add(handle, encode_report(samples), now_ms)
+            self._errands.report(handle, samples, now_ms)
         return handle
 
     def warm_up(self, *, now_ms: float) -> int:
         """Look the servers up ahead of need. The handle completes once some are known."""
-        handle = self._new_handle(now_ms)
+        handle = self._new_chore(now_ms)
         if self._closed:
-            self._outbox.append(Complete(handle, RCLIENT_ERR_CONFIG, None))
+            self._outbox.done(handle, RCLIENT_ERR_CONFIG)
         else:
             self._start_lookup(now_ms)
-            self._errands.add(handle, None, now_ms)
+            self._errands.warm_up(handle, now_ms)
         return handle
 
     def cancel(self, handle: int) -> None:
         """Give a call up: it sends no more and gets no `Complete`, unless it has ended already."""
         request = self._requests.get(handle)
         if request is None:
-            self._errands.waiting.pop(handle, None)
-            self._errands.sent.pop(handle, None)
+            self._errands.cancel(handle)
             if handle in self._close_handles:
                 self._close_handles.remove(handle)
-        elif request.state <= IN_FLIGHT:
+        elif request.is_open:
             self._counters.cancelled += 1
             self._end(request)
-        if self._queue or self._closed:
-            self.has_events = True
+        self._announce()
 
     def close(self, *, now_ms: float) -> int:
         """Refuse new calls and flush batched reports. The handle completes after all the others."""
         self._closed = True
         self._errands.flush_batch(now_ms)
-        handle = self._new_handle(now_ms)
+        handle = self._new_chore(now_ms)
         self._close_handles.append(handle)
         return handle
 
     def abort(self, *, now_ms: float) -> int:
         """As `close`, but every waiting call ends at once, in `RCLIENT_ERR_CONFIG`."""
         handle = self.close(now_ms=now_ms)
-        for request in list(self._requests.values()):
-            if request.state <= IN_FLIGHT:
-                self._fail(request, RCLIENT_ERR_CONFIG)
-        if self._membership is None:
-            self._fail_errands(self._errands.take_all(), RCLIENT_ERR_CONFIG)
+        self._fail_all(
+            [request for request in self._requests.values() if request.is_open], RCLIENT_ERR_CONFIG
+        )
+        if not self._directory.has_servers:
+            self._errands.fail(RCLIENT_ERR_CONFIG)
         return handle
 
     # Inputs from the world
@@ -329,32 +267,29 @@ class Engine:
         try:
             _, header_size, server_id, request_id, _, keep_port = read_header(data)
             request = self._on_wire.get(request_id)
-            if request is None or request.state == ENDED or server_id in request.replied:
+            if request is None or request.state is ENDED or server_id in request.replied:
                 self._ignore(request, server_id, now_ms)
                 return self._window.reserved_bytes > 0
             membership = request.membership
             server = membership.servers.get(server_id, membership.unnamed)
             if server is None:
+                self._directory.suspect_restart()
                 raise BadDatagram(DropReason.UNKNOWN_SERVER)
-            pdu = self._envelope.open(data, header_size)
+            pdu = self._sealer.envelope.open(data, header_size)
             result = decode_reply(pdu, request.pdu, server_id, keep_port)
         except BadDatagram as bad:
             self._counters.dropped[bad.reason] += 1
             return self._window.reserved_bytes > 0
 
-        window = self._window
-        server.heard_ms = self._last_answer_ms = now_ms
-        request.replied += (server_id,)
-        if server.silent:
-            membership.set_silent(server, False)
-        elif request.replies_due:
-            request.replies_due -= 1
-            window.reserved_bytes -= request.reply_cost
-        if not keep_port and now_ms >= self._steering.heed_advice_at_ms:
-            self._steering.begin()
-            self._outbox.append(ChangePort())
         self.has_events = True
-        if request.state == IN_FLIGHT:
+        self._window.on_reply(request, not server.silent, now_ms)
+        server.heard_ms = now_ms
+        if server.silent:
+            self._directory.set_silent(server, False)
+        if not keep_port and self._steering.heeds_advice(now_ms):
+            self._outbox.put(ChangePort())
+        request.replied += (server_id,)
+        if request.state is IN_FLIGHT:
             rtt_ms = now_ms - request.started_ms
             if rtt_ms < server.lowest_rtt_ms:
                 server.lowest_rtt_ms = rtt_ms
@@ -362,86 +297,81 @@ class Engine:
                 self._decide(request, result, server, rtt_ms)
             elif request.held is None or server_id < request.held[0].server_id:
                 request.held = result, server, rtt_ms
-        return window.reserved_bytes > 0
+        return self._window.reserved_bytes > 0
 
     def tick(self, *, now_ms: float) -> None:
         """End the rounds and waits that are over. Early or repeated ticks do nothing."""
         self._now_ms = now_ms
-        self._schedule_new_requests()
-        wakes = self._wakes
-        while wakes and wakes[0][0] <= now_ms:
-            wake_ms, handle = heappop(wakes)
-            request = self._requests.get(handle)
-            if request is not None and request.wake_ms == wake_ms:
-                self._wake(request, now_ms)
-                self.has_events = True
-        while self._queue and self._queue_expiry_ms() <= now_ms:
-            status = RCLIENT_ERR_NOMEM if self._membership else RCLIENT_ERR_DNS
-            self._fail(next(iter(self._queue.values())), status)
-        if self._errands.batch_due_ms <= now_ms:
-            self._errands.flush_batch(now_ms)
-            self.has_events = self._has_chores = True
-        if self._membership is None:
-            self._fail_errands(self._errands.take_expired(now_ms), RCLIENT_ERR_DNS)
-        self._update_tick_by()
+        for request in self._timers.take_due(now_ms):
+            self._wake(request, now_ms)
+        while self._queue.expiry_ms() <= now_ms:
+            status = RCLIENT_ERR_NOMEM if self._directory.has_servers else RCLIENT_ERR_DNS
+            self._fail(self._queue.first(), status)
+        self._errands.tick(now_ms)
+        self._announce()
 
-    def set_endpoints(self, endpoints: Iterable[ServerEndpoint], *, now_ms: float) -> None:
+    def set_endpoints(
+        self,
+        endpoints: Iterable[ServerEndpoint],
+        *,
+        now_ms: float,
+        unresolved: Collection[int] = (),
+    ) -> None:
         """Answer a `Resolve`. Endpoints given before any `Resolve` are static: none follows.
 
         An empty list counts as a failed lookup, and keeps the endpoints known so far.
+        `unresolved` has the ids of servers that are listed, but whose address lookup failed.
+        They keep their last addresses, and the lookup counts as failed and is soon repeated.
         """
-        membership = Membership(endpoints)
-        if not membership.endpoints:
+        found = self._directory.last_known(unresolved, keep_oldest(endpoints))
+        if found:
+            self._note_input(now_ms)
+            self._directory.replace(found, now_ms)
+        if not found or (unresolved and self._directory.is_looking_up):
             self.resolve_failed(now_ms=now_ms)
-            return
-        self._now_ms = now_ms
-        self.has_events = True
-        self._membership = membership
-        self._servers_known_ms = min(self._servers_known_ms, now_ms)
-        self._pacer.succeeded(membership, now_ms)
+        else:
+            self._directory.lookup_succeeded(now_ms)
 
     def resolve_failed(self, *, now_ms: float) -> None:
         """Say that the lookup for a `Resolve` failed."""
-        if not self._pacer.running:
-            return
-        self._now_ms = now_ms
-        self.has_events = True
-        self._counters.lookup_failures += 1
-        try:
-            jitter = self._random_bytes(1)[0] / 255
-        except Exception:
-            jitter = 0
-        self._pacer.failed(jitter, now_ms)
+        if self._directory.is_looking_up:
+            self._note_input(now_ms)
+            self._counters.lookup_failures += 1
+            self._directory.lookup_failed(self._sealer.jitter(), now_ms)
 
     def send_failed(self, send: Send, endpoint: ServerEndpoint, *, now_ms: float) -> None:
         """Say that `send` could not leave for `endpoint`. A full buffer is only loss: omit it."""
         self._now_ms = now_ms
         self._counters.send_failures += 1
-        if errand := self._errands.sent.get(send.handle):
-            errand.reachable -= 1
-        elif (request := self._requests.get(send.handle)) and request.state != QUEUED:
-            if not request.membership.servers[endpoint.server_id].silent:
+        request = self._requests.get(send.handle)
+        if request is None:
+            self._errands.send_failed(send.handle)
+        elif request.state is not QUEUED:
+            if request.membership.replies_from([endpoint]):
                 self._expect_one_reply_less(request)
-            if send.kind == "request" and request.state == IN_FLIGHT and not request.round:
+            if self._is_first_send(send, request):
                 request.unreachable += 1
                 if request.unreachable == len(send.endpoints):
+                    self._outbox.no_decision(request.handle, RCLIENT_ERR_IO, False)
                     self._end(request)
-                    self._emit_no_decision(request.handle, RCLIENT_ERR_IO, False)
+            self._announce()
 
-    def _send_delayed(self, send: Send, now_ms: float) -> None:
-        """No copy of `send` has left yet, as after a long garbage collection.
+    def send_delayed(self, send: Send, *, now_ms: float) -> Send:
+        """Say that no copy of `send` has left yet. Returns the `Send` to make in its place.
 
         If it is a request's first, no server has seen the id, so its deadlines can start now.
         """
+        self._now_ms = now_ms
         request = self._requests.get(send.handle)
-        if send.kind == "request" and request is not None and request.state == IN_FLIGHT:
-            if now_ms >= request.give_up_ms:
-                send.not_after_ms = now_ms
-                return
-            request.send_delay_ms = now_ms - request.started_ms
-            request.started_ms = now_ms
-            send.not_after_ms = request.horizon_at_ms
-            self._wake_at(request, min(now_ms + request.plan.first_round_ms, request.give_up_ms))
+        if request is None or not self._is_first_send(send, request):
+            return send
+        if now_ms >= request.give_up_ms:
+            return replace(send, not_after_ms=now_ms)
+        request.send_delay_ms = now_ms - request.started_ms
+        request.started_ms = now_ms
+        self._timers.set(request, request.next_turn_ms)
+        self._set_tick_by()
+        return replace(send, not_after_ms=request.horizon_at_ms)
 
     def port_changed(self, succeeded: bool, *, now_ms: float) -> None:
         """Answer a `ChangePort`. After a failure the old sockets stay in use."""
@@ -452,14 +382,53 @@ class Engine:
         old_handles = [request.handle for request in self._on_wire.values()] if succeeded else []
         self._steering.bound(old_handles, now_ms)
         if succeeded and not old_handles:
-            self._outbox.append(CloseOldPort())
-            self.has_events = True
+            self._outbox.put(CloseOldPort())
+        self._announce()
 
     def set_receive_buffer(self, size_bytes: int) -> None:
         """Tell the socket's real `SO_RCVBUF`, which bounds the replies that may be due at once."""
         self._window.set_receive_buffer(require_int("size_bytes", size_bytes, 1))
-        if self._queue:
-            self.has_events = True
+        self._announce()
+
+    def recover(self, handles: Collection[int], *, now_ms: float) -> None:
+        """Mend the engine after an exception, as from a signal handler, has cut a step short.
+
+        The calls in `handles` go on, and all others are cancelled. Events that were taken may not
+        have been handled, so each request in flight is sent again under its id, and a lookup
+        that is under way is asked for again. It is safe to repeat, and to cut short in its turn.
+        """
+        self._note_input(now_ms)
+        self._has_chores = True
+        ended = {
+            event.handle: event
+            for event in self._outbox.events
+            if isinstance(event, Complete) and event.handle in handles
+        }
+        self._outbox.events = [*ended.values(), CloseOldPort()]
+        self._steering.reset()
+        for part in (self._queue.requests, self._on_wire, self._resends):
+            part.clear()
+        self._window.empty()
+        self._timers = Timers(self._requests)
+        for request in list(self._requests.values()):
+            is_open = request.is_open and request.handle not in ended
+            if is_open and request.handle in handles:
+                self._resume(request)
+            else:
+                del self._requests[request.handle]
+                self._counters.cancelled += is_open
+
+        errands = self._errands
+        for handle in [*errands.waiting, *errands.sent]:
+            if handle in ended or (handle > 0 and handle not in handles):
+                errands.cancel(handle)
+        self._close_handles = [each for each in self._close_handles if each in handles]
+        known = {*ended, *self._requests, *errands.waiting, *errands.sent, *self._close_handles}
+        for handle in handles:
+            if handle not in known:  # its `Complete` was taken, and lost
+                self._outbox.no_decision(handle, RCLIENT_ERR_TIMEOUT, True)
+        if self._directory.is_looking_up:
+            self._outbox.put(Resolve(self._dns_srv))
 
     # Output
 
@@ -468,221 +437,138 @@ class Engine:
         self._now_ms = now_ms
         if self._resends:
             self._resend(now_ms)
-        if self._queue:
+        if self._queue.requests:
             self._admit(now_ms)
+            self._set_tick_by()
         if self._has_chores:
             self._do_chores()
-        else:
-            self.has_events = False
-        events = self._outbox
-        self._outbox = []
-        return events
+            self._set_tick_by()
+        # A report completes in the next batch, after the driver has told of failed sends.
+        self.has_events = bool(self._errands.sent)
+        events = self._outbox.events
+        try:
+            self._outbox.events = []
+            return events
+        except BaseException:  # an interrupt: `recover` must still find them
+            self._outbox.events = events
+            raise
+
+    def _note_input(self, now_ms: float) -> None:
+        self._now_ms = now_ms
+        self.has_events = True
+
+    def _announce(self) -> None:
+        """After an input that often changes nothing: raise `has_events` only if it may have."""
+        self._has_chores |= bool(self._errands.waiting)
+        if self._outbox.events or self._resends or self._queue.requests or self._has_chores:
+            self.has_events = True
+        self._set_tick_by()
+
+    def _set_tick_by(self) -> None:
+        self.tick_by_ms = self._timers.soonest_ms
+        if self._queue.requests or self._errands.due_ms < inf:
+            self.tick_by_ms = min(self.tick_by_ms, self._queue.expiry_ms(), self._errands.due_ms)
+
+    def _new_handle(self, now_ms: float) -> int:
+        self._now_ms = now_ms
+        self.has_events = True
+        self._last_handle += 1
+        return self._last_handle
 
     # Sending
 
     def _admit(self, now_ms: float) -> None:
-        queue = self._queue
-        window = self._window
-        membership = self._membership
-        if membership is None:
-            if not self._pacer.running:
-                self._fail_queue(RCLIENT_ERR_DNS, self._last_handle)
-            self._keep_waiting(self._max_queued + window.initial_size)
-            return
-        if window.steered:
-            if window.samples:
-                window.adjust(membership)
-            elif not window.in_flight and now_ms - self._last_answer_ms > IDLE_RESTART_MS:
-                window.restart()
-
-        while window.in_flight < window.size:
-            handle, request = queue.popitem(False)
-            pdu = request.pdu
-            cost = SMALL_REPLY_COST if len(pdu) <= self._small_pdu_size else LARGE_REPLY_COST
-            reserved_bytes = window.reserved_bytes + membership.replies_per_send * cost
-            if reserved_bytes > window.budget_bytes and window.reserved_bytes:
-                queue[handle] = request
-                queue.move_to_end(handle, last=False)
-                break
-            if now_ms == request.submitted_ms or not self._waited_too_long(request, now_ms):
-                try:
-                    request_id, data = self._seal_new(pdu)
-                except Exception:
-                    self._fail(request, RCLIENT_ERR_AUTH)
-                else:
-                    request.state = IN_FLIGHT
-                    request.request_id = request_id
-                    request.membership = membership
-                    request.started_ms = now_ms
-                    request.replied = ()
-                    request.replies_due = membership.replies_per_send
-                    request.reply_cost = cost
-                    self._on_wire[request_id] = request
-                    self._last_sent_handle = handle
-                    window.in_flight += 1
-                    window.reserved_bytes = reserved_bytes
-                    plan = request.plan
-                    if not now_ms < self.tick_by_ms <= now_ms + plan.first_round_ms:
-                        self._update_tick_by()
-                    endpoints = membership.endpoints
-                    self._counters.datagrams_sent += len(endpoints)
-                    self._outbox.append(
-                        Send(data, endpoints, now_ms + plan.horizon_ms, handle, "request")
-                    )
-            if not queue:
+        queue, window, directory = self._queue, self._window, self._directory
+        if directory.membership is NO_SERVERS:
+            # In this order, as a lookup on another thread sets the servers and then ends.
+            if directory.is_looking_up:
+                self._fail_all(queue.hold(window.initial_size), RCLIENT_ERR_NOMEM)
                 return
-        self._keep_waiting(self._max_queued)
+            if not directory.has_servers:
+                self._fail_all(queue.requests.values(), RCLIENT_ERR_DNS)
+                return
+        window.steer(directory.membership, now_ms)
+        while queue.requests:
+            request = queue.first()
+            if not window.has_room(request, directory.replies_per_send):
+                self._fail_all(queue.hold(0), RCLIENT_ERR_NOMEM)
+                return
+            # Its turn can come after its time, but before the tick that says so.
+            if now_ms >= request.give_up_ms:
+                self._fail(request, RCLIENT_ERR_TIMEOUT)
+            elif now_ms > request.submitted_ms and now_ms >= queue.expiry_of(request):
+                self._fail(request, RCLIENT_ERR_NOMEM)
+            else:
+                self._send_first(request, now_ms)
 
-    def _keep_waiting(self, max_length: int) -> None:
-        self._last_waiting_handle = self._last_handle
-        while len(self._queue) > max_length:
-            self._fail(self._queue.popitem()[1], RCLIENT_ERR_NOMEM)
-        if self._queue:
-            self.tick_by_ms = min(self.tick_by_ms, self._queue_expiry_ms())
+    def _send_first(self, request: Request, now_ms: float) -> None:
+        sealed = self._sealer.seal_new(request.pdu, self._on_wire)
+        if sealed is None:
+            self._fail(request, RCLIENT_ERR_AUTH)
+            return
+        request_id, data = sealed
+        membership = self._directory.membership
+        request.depart(request_id, membership, now_ms)
+        del self._queue.requests[request.handle]
+        self._on_wire[request_id] = request
+        self._window.on_first_send(request, self._directory.replies_per_send)
+        self._timers.on_sent(request)
+        horizon_at_ms = now_ms + request.plan.horizon_ms
+        self._outbox.send(data, membership.endpoints, horizon_at_ms, request.handle, "request")
 
-    def _seal_new(self, pdu: bytes) -> tuple[bytes, bytes]:
-        """Draw a request id and return it with the first datagram. Raises if a source fails."""
-        random = self._random_bytes(self._draw_size)
-        id_bits = _int_from_bytes(random[:_ID_SIZE], "little") & _UUID_KEPT_BITS | _UUID_4_BITS
-        request_id = id_bits.to_bytes(_ID_SIZE, "little")
-        if len(random) != self._draw_size or request_id in self._on_wire:
-            raise ValueError("random_bytes is broken")
-        nonce = random[_ID_SIZE:]
-        return request_id, self._envelope.seal(
-            self._key_id, request_id, self._unix_ms(), nonce, pdu
-        )
+    def _is_first_send(self, send: Send, request: Request) -> bool:
+        return send.kind == "request" and request.state is IN_FLIGHT and not request.round
 
     def _resend(self, now_ms: float) -> None:
         """Emit the replays and completion deliveries that are still called for."""
         resends, self._resends = self._resends, {}
         for request in resends.values():
-            state = request.state
-            if state == IN_FLIGHT:
+            if request.state is IN_FLIGHT:
                 if request.round <= request.plan.replay_count and now_ms < request.give_up_ms:
                     self._counters.replays += self._send_again(request, "replay", now_ms)
-            elif state == DELIVERING:
-                self._counters.completion_deliveries += self._send_again(
-                    request, "delivery", now_ms
-                )
-                request.state = ENDED
-                if not request.replies_due:
-                    self._forget(request)
+            elif request.state is DELIVERING:
+                was_sent = self._send_again(request, "delivery", now_ms)
+                self._counters.completion_deliveries += was_sent
+                self._drain(request)
 
     def _send_again(self, request: Request, kind: SendKind, now_ms: float) -> bool:
-        membership = request.membership
-        endpoints = membership.missing(request.replied)
-        if not endpoints:
+        endpoints = request.membership.missing(request.replied)
+        if not endpoints or now_ms >= request.horizon_at_ms:
             return False
-        horizon_at_ms = request.horizon_at_ms
-        if now_ms >= horizon_at_ms:
-            return False
-        envelope = self._envelope
-        try:
-            nonce = self._random_bytes(envelope.nonce_size) if envelope.nonce_size else b""
-            if len(nonce) != envelope.nonce_size:
-                raise ValueError("random_bytes is broken")
-            data = envelope.seal(
-                self._key_id, request.request_id, self._unix_ms(), nonce, request.pdu
-            )
-        except Exception:
+        data = self._sealer.seal_again(request.request_id, request.pdu)
+        if data is None:
             self._counters.send_failures += 1
             return False
-        replies = len(endpoints)
-        if membership.replies_per_send < len(membership.endpoints):
-            replies -= sum(membership.servers[each.server_id].silent for each in endpoints)
-        request.replies_due += replies
-        self._window.reserved_bytes += replies * request.reply_cost
-        self._counters.datagrams_sent += len(endpoints)
-        self._outbox.append(Send(data, endpoints, horizon_at_ms, request.handle, kind))
+        self._window.expect(request, request.membership.replies_from(endpoints))
+        self._outbox.send(data, endpoints, request.horizon_at_ms, request.handle, kind)
         return True
 
-    def _do_chores(self) -> None:
-        errands = self._errands
-        self._run_errands()
-        if self._closed:
-            self._finish_closing()
-        self._has_chores = self._closed or bool(errands.waiting or errands.sent)
-        # A report completes in the next batch, after the driver has told of failed sends.
-        self.has_events = bool(errands.sent)
-        self._update_tick_by()
-
-    def _run_errands(self) -> None:
-        errands = self._errands
-        for errand in errands.sent.values():
-            self._end_report(errand.handle, RCLIENT_OK if errand.reachable > 0 else RCLIENT_ERR_IO)
-        errands.sent.clear()
-        if self._membership is None:
-            if not self._pacer.running:
-                self._fail_errands(errands.take_all(), RCLIENT_ERR_DNS)
+    def _resume(self, request: Request) -> None:
+        """Enter a request in every part again, from what it knows itself."""
+        if request.state is QUEUED:
+            self._queue.requests[request.handle] = request
+            self._timers.set(request, request.give_up_ms)
             return
-        endpoints = self._membership.endpoints
-        for errand in errands.take_all():
-            if errand.pdu is None:
-                self._outbox.append(Complete(errand.handle, RCLIENT_OK, None))
-                continue
-            try:
-                _, data = self._seal_new(errand.pdu)
-            except Exception:
-                self._end_report(errand.handle, RCLIENT_ERR_AUTH)
-                continue
-            errand.reachable = len(endpoints)
-            errands.sent[errand.handle] = errand
-            self._counters.datagrams_sent += len(endpoints)
-            self._outbox.append(Send(data, endpoints, inf, errand.handle, "report"))
-
-    def _start_lookup(self, now_ms: float) -> None:
-        if now_ms >= self._pacer.due_ms:
-            self._pacer.start(now_ms)
-            self._counters.lookups += 1
-            self._outbox.append(Resolve(self._dns_srv))
+        # A reply may have been noted and not acted on. Servers repeat an answer without charge.
+        request.replied = ()
+        self._on_wire[request.request_id] = request
+        self._window.on_first_send(request, 0)
+        self._timers.set(request, request.next_turn_ms)
+        self._resends[request.handle] = request
 
     # Time
 
-    def _wake_at(self, request: Request, wake_ms: float) -> None:
-        request.wake_ms = wake_ms
-        heappush(self._wakes, (wake_ms, request.handle))
-        if wake_ms < self.tick_by_ms:
-            self.tick_by_ms = wake_ms
-
-    def _schedule_new_requests(self) -> None:
-        """Put off until a time is needed: by then most requests have been decided and are gone."""
-        new_handles = range(self._last_scheduled_handle + 1, self._last_sent_handle + 1)
-        self._last_scheduled_handle = self._last_sent_handle
-        for request in filter(None, map(self._requests.get, new_handles)):
-            round_end_ms = request.started_ms + request.plan.first_round_ms
-            if round_end_ms < request.wake_ms:
-                self._wake_at(request, round_end_ms)
-
-    def _update_tick_by(self) -> None:
-        self._schedule_new_requests()
-        tick_by_ms = self._errands.batch_due_ms
-        wakes = self._wakes
-        while wakes:
-            wake_ms, handle = wakes[0]
-            request = self._requests.get(handle)
-            if request is not None and request.wake_ms == wake_ms:
-                tick_by_ms = min(tick_by_ms, wake_ms)
-                break
-            heappop(wakes)
-        if self._queue:
-            tick_by_ms = min(tick_by_ms, self._queue_expiry_ms())
-        if self._errands.waiting:
-            tick_by_ms = min(tick_by_ms, self._errands.first_expiry_ms())
-        self.tick_by_ms = tick_by_ms
-
     def _wake(self, request: Request, now_ms: float) -> None:
-        if request.state == QUEUED:
+        if request.state is QUEUED:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
-            return
-        if request.state == IN_FLIGHT:
+        elif request.state is IN_FLIGHT:
             self._end_round(request, now_ms)
-        if request.handle not in self._requests:
+        if request.state is IN_FLIGHT:
+            self._timers.set(request, request.next_turn_ms)
+        elif request.state is GONE:
             return
-        if request.state == IN_FLIGHT:
-            round_end_ms = request.started_ms + request.plan.ends_ms[request.round]
-            self._wake_at(request, min(round_end_ms, request.give_up_ms))
         elif now_ms < request.horizon_at_ms:
-            self._wake_at(request, request.horizon_at_ms)
+            self._timers.set(request, request.horizon_at_ms)
         else:
             self._stop_expecting(request)
 
@@ -691,155 +577,122 @@ class Engine:
             self._decide(request, *request.held)
         elif now_ms >= request.horizon_at_ms:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
-            self._pacer.bring_forward()
-            if self._last_answer_ms <= request.started_ms:
+            self._directory.suspect_restart()
+            if self._window.last_answer_ms <= request.started_ms:
                 # An outage. Trying the queue a window at a time would cost a horizon each.
-                # Requests made since the last `events` have not been held back, and get their try.
-                self._fail_queue(RCLIENT_ERR_TIMEOUT, self._last_waiting_handle)
+                self._fail_all(self._queue.held(), RCLIENT_ERR_TIMEOUT)
         elif now_ms >= request.give_up_ms:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
         else:
             ends_ms = request.plan.ends_ms
-            if self._queue and not request.round:
-                self._window.note_loss(request.membership, ends_ms[0])
+            if self._queue.requests and not request.round:
+                self._window.on_loss(request.membership, ends_ms[0])
             request.round = bisect_right(ends_ms, now_ms, key=lambda end: request.started_ms + end)
             self._resends[request.handle] = request
 
-    def _queue_expiry_ms(self) -> float:
-        submitted_ms = next(iter(self._queue.values())).submitted_ms
-        if self._membership is None:
-            return submitted_ms + self._dns_wait_ms
-        return max(submitted_ms, self._servers_known_ms) + self._max_queue_ms
-
-    def _waited_too_long(self, request: Request, now_ms: float) -> bool:
-        """End a request whose turn has come after its time, but before the tick that says so."""
-        if now_ms >= request.give_up_ms:
-            self._fail(request, RCLIENT_ERR_TIMEOUT)
-        elif now_ms >= max(request.submitted_ms, self._servers_known_ms) + self._max_queue_ms:
-            self._fail(request, RCLIENT_ERR_NOMEM)
-        return request.state == ENDED
-
-    # Ending
+    # Ending. The `Complete` always comes first, so that `recover` finds a call or its outcome.
 
     def _decide(
         self, request: Request, result: RateLimitResult, server: Server, rtt_ms: float
     ) -> None:
-        if result.success:
-            self._counters.granted += 1
-        else:
-            self._counters.denied += 1
-        self._outbox.append(Complete(request.handle, RCLIENT_OK, result, True))
-        self._window.in_flight -= 1
-        if self._queue:
+        self._outbox.decision(request.handle, result, True)
+        self._window.on_ended()
+        if self._queue.requests:
             # Slow sending counts as delay: it can be a server at work on our own processor.
             rtt_ms += request.send_delay_ms
             self._window.sample(server, rtt_ms, request.plan.first_round_ms)
-        if len(request.replied) < request.membership.server_count and (
-            request.plan.completion_delivery
-        ):
-            request.state = DELIVERING
+        all_replied = len(request.replied) >= request.membership.server_count
+        if request.plan.completion_delivery and not all_replied:
+            request.move(DELIVERING)
             self._resends[request.handle] = request
-        elif request.replies_due:
-            request.state = ENDED
         else:
-            self._forget(request)
+            self._drain(request)
 
     def _fail(self, request: Request, status: int) -> None:
-        self._emit_no_decision(request.handle, status, request.state == IN_FLIGHT)
+        self._outbox.no_decision(request.handle, status, request.state is IN_FLIGHT)
         self._end(request)
 
-    def _fail_queue(self, status: int, last_handle: int) -> None:
-        while self._queue and (handle := next(iter(self._queue))) <= last_handle:
-            self._fail(self._queue[handle], status)
-
-    def _emit_no_decision(self, handle: int, status: int, may_have_charged: bool) -> None:
-        if status == RCLIENT_ERR_TIMEOUT:
-            self._counters.timeouts += 1
-        elif status == RCLIENT_ERR_NOMEM:
-            self._counters.shed += 1
-        else:
-            self._counters.failed += 1
-        self._outbox.append(Complete(handle, status, None, may_have_charged))
-        self.has_events = True
+    def _fail_all(self, requests: Iterable[Request], status: int) -> None:
+        for request in list(requests):
+            self._fail(request, status)
 
     def _end(self, request: Request) -> None:
         """End a queued or in-flight request that has no decision."""
-        was_queued = request.state == QUEUED
-        request.state = ENDED
-        if was_queued:
-            self._queue.pop(request.handle, None)
-            del self._requests[request.handle]
+        if request.state is QUEUED:
+            request.move(GONE)
+            del self._queue.requests[request.handle], self._requests[request.handle]
         else:
-            self._window.in_flight -= 1
-            if not request.replies_due:
-                self._forget(request)
+            first_round_ms = request.plan.first_round_ms
+            self._directory.note_unanswered(request.started_ms, first_round_ms, self._now_ms)
+            self._window.on_ended()
+            self._drain(request)
+
+    def _drain(self, request: Request) -> None:
+        if request.replies_due:
+            request.move(ENDED)
+        else:
+            self._forget(request)
 
     def _ignore(self, request: Request | None, server_id: int, now_ms: float) -> None:
         """Drop, undecrypted, a reply that nobody needs. It still shows that its server lives."""
-        membership = self._membership if request is None else request.membership
-        server = membership.servers.get(server_id, membership.unnamed) if membership else None
-        if membership and server:
+        membership = self._directory.membership if request is None else request.membership
+        server = membership.servers.get(server_id, membership.unnamed)
+        if server is not None:
             server.heard_ms = now_ms
             if server.silent:
-                membership.set_silent(server, False)
+                self._directory.set_silent(server, False)
         if request is None:
             self._counters.dropped[DropReason.UNKNOWN_REQUEST] += 1
         elif server is None:
             self._counters.dropped[DropReason.UNKNOWN_SERVER] += 1
+            self._directory.suspect_restart()
         else:
-            self._counters.dropped[_LATE if request.state == ENDED else DropReason.DUPLICATE] += 1
+            self._counters.dropped[_LATE if request.state is ENDED else DropReason.DUPLICATE] += 1
             self._expect_one_reply_less(request)
+            if self._queue.requests or self._outbox.events:
+                self.has_events = True
 
     def _expect_one_reply_less(self, request: Request) -> None:
         if request.replies_due:
-            request.replies_due -= 1
-            self._window.reserved_bytes -= request.reply_cost
-            if self._queue:
-                self.has_events = True
-            if request.state == ENDED and not request.replies_due:
+            self._window.expect(request, -1)
+            if request.state is ENDED and not request.replies_due:
                 self._forget(request)
 
     def _stop_expecting(self, request: Request) -> None:
         for server in request.membership.servers.values():
             if server.heard_ms < request.started_ms and not server.silent:
-                request.membership.set_silent(server, True)
+                self._directory.set_silent(server, True)
         self._forget(request)
 
     def _forget(self, request: Request) -> None:
-        request.state = ENDED
+        request.move(GONE)
         del self._requests[request.handle], self._on_wire[request.request_id]
+        self._timers.on_forgotten(request)
         if request.replies_due:
-            self._window.reserved_bytes -= request.replies_due * request.reply_cost
-        if self._steering.draining and self._steering.request_ended(request.handle):
-            self._outbox.append(CloseOldPort())
-            self.has_events = True
+            self._window.expect(request, -request.replies_due)
+        if self._steering.draining and self._steering.was_last_on_old_port(request.handle):
+            self._outbox.put(CloseOldPort())
 
-    def _end_report(self, handle: int, status: int) -> None:
-        if status == RCLIENT_OK:
-            self._counters.reports_sent += 1
-        else:
-            self._counters.reports_failed += 1
-        if handle > 0:
-            self._outbox.append(Complete(handle, status, None))
+    # Chores: lookups, errands and closing
 
-    def _fail_errands(self, errands: list[Errand], status: int) -> None:
-        for errand in errands:
-            self.has_events = True
-            if errand.pdu is None:
-                self._outbox.append(Complete(errand.handle, status, None))
-            else:
-                self._end_report(errand.handle, status)
+    def _new_chore(self, now_ms: float) -> int:
+        self._has_chores = True
+        return self._new_handle(now_ms)
 
-    def _finish_closing(self) -> None:
-        if self._queue or self._window.in_flight or self._errands.waiting or self._errands.sent:
-            return
-        for request in list(self._on_wire.values()):
-            self._forget(request)
-        self._outbox += [Complete(handle, RCLIENT_OK, None) for handle in self._close_handles]
-        self._close_handles.clear()
+    def _start_lookup(self, now_ms: float) -> None:
+        if self._directory.start_lookup(now_ms):
+            self._counters.lookups += 1
+            self._outbox.put(Resolve(self._dns_srv))
 
-    def _new_handle(self, now_ms: float) -> int:
-        self._now_ms = now_ms
-        self.has_events = self._has_chores = True
-        self._last_handle += 1
-        return self._last_handle
+    def _do_chores(self) -> None:
+        errands = self._errands
+        errands.run()
+        has_errands = bool(errands.waiting or errands.sent)
+        if self._closed and not (has_errands or self._queue.requests or self._window.in_flight):
+            for request in list(self._on_wire.values()):
+                self._forget(request)
+            for handle in self._close_handles:
+                self._outbox.done(handle, RCLIENT_OK)
+            self._close_handles.clear()
+        self._has_chores = has_errands or bool(self._close_handles)
+        self._timers.refresh()

@@ -1,4 +1,4 @@
-"""What the engine asks of its driver. Not frozen, as that would triple their cost: don't edit."""
+"""What the engine asks of its driver. Nobody changes an event, though for speed none is frozen."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,21 +13,37 @@ SendKind = Literal["request", "replay", "delivery", "report"]
 class Send:
     """Send `data` to each endpoint, unless the clock has reached `not_after_ms`."""
 
-    data: bytes = field(repr=False)  # with a cookie key it holds the secret
+    data: bytes = field(repr=False)
+    """One datagram. With a cookie key it holds the secret."""
+
     endpoints: tuple[ServerEndpoint, ...]
+    """Where it goes. Each needs a socket of its own `family`."""
+
     not_after_ms: float
+    """From this time on, a server could take the datagram for a new request and charge again."""
+
     handle: int
+    """The call that it belongs to. It is negative for a batch of reports."""
+
     kind: SendKind
+    """A first send, a later round, a completion delivery, or latency samples."""
 
 
 @dataclass(slots=True)
 class Complete:
-    """A call has ended. `result` is the decision, when there is one."""
+    """A call has ended."""
 
     handle: int
+    """What the engine returned when the call began."""
+
     status: int
+    """`RCLIENT_OK`, which for a request means a grant or a denial, or else why there is neither."""
+
     result: RateLimitResult | None
+    """The decision, when there is one."""
+
     may_have_charged: bool = False
+    """Whether the request was sent, so that a server may have taken its tokens."""
 
     def error(self) -> NoDecision:
         """The exception that stands for this status, which must not be `RCLIENT_OK`."""
@@ -36,9 +52,10 @@ class Complete:
 
 @dataclass(slots=True)
 class Resolve:
-    """Look up the servers of the domain `name`, then call `set_endpoints` or `resolve_failed`."""
+    """Look up the servers, then call `set_endpoints` or `resolve_failed`."""
 
     name: str
+    """The domain whose SRV records name them."""
 
 
 @dataclass(slots=True)

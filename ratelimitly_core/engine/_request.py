@@ -1,24 +1,44 @@
-"""The state of one resource request. `Engine` makes every transition.
+"""One resource request, and the moves that it may make. `Engine` makes them."""
 
-QUEUED     -> IN_FLIGHT    the window has room: first send
-QUEUED     -> (gone)       cancelled, shed, timed out, or no server is known
-IN_FLIGHT  -> DELIVERING   decided, and some server has not replied
-IN_FLIGHT  -> ENDED        decided, timed out, cancelled, or never left
-DELIVERING -> ENDED        completion delivery has gone to those still missing
-ENDED      -> (gone)       no reply is still due, or the horizon has passed
-"""
-
+from enum import IntEnum, auto
 from math import inf
 from typing import Final
 
 from .._values import RateLimitResult
 from ..policy import RequestPolicy, timeline_ms
-from ._membership import Membership, Server
+from ._membership import NO_SERVERS, Membership, Server
 
-QUEUED: Final = 0
-IN_FLIGHT: Final = 1
-DELIVERING: Final = 2
-ENDED: Final = 3
+
+class State(IntEnum):
+    QUEUED = auto()
+    """It waits for servers, or for room in the window."""
+
+    IN_FLIGHT = auto()
+    """It has been sent, and waits for a decision."""
+
+    DELIVERING = auto()
+    """It is decided, and goes once more to the servers that have not replied."""
+
+    ENDED = auto()
+    """Its call is over. It only keeps buffer space for the replies that it may still draw."""
+
+    GONE = auto()
+    """The engine has forgotten it."""
+
+
+QUEUED: Final = State.QUEUED
+IN_FLIGHT: Final = State.IN_FLIGHT
+DELIVERING: Final = State.DELIVERING
+ENDED: Final = State.ENDED
+GONE: Final = State.GONE
+
+MOVES: Final[dict[State, set[State]]] = {
+    QUEUED: {IN_FLIGHT, GONE},
+    IN_FLIGHT: {DELIVERING, ENDED, GONE},
+    DELIVERING: {ENDED, GONE},
+    ENDED: {GONE},
+    GONE: set(),
+}
 
 
 class Plan:
@@ -37,30 +57,52 @@ class Plan:
 
 
 class Request:
-    """There is no `__init__`, and rarely used fields have defaults: the hot path sets few."""
+    def __init__(
+        self, handle: int, pdu: bytes, plan: Plan, submitted_ms: float, give_up_ms: float
+    ) -> None:
+        self.handle = handle
+        self.pdu = pdu
+        self.plan = plan
+        self.submitted_ms = submitted_ms
+        self.give_up_ms = give_up_ms
+        self.state = QUEUED
 
-    # Set by `Engine.submit`.
-    handle: int
-    state: int
-    pdu: bytes
-    plan: Plan
-    submitted_ms: float
-    give_up_ms = inf
+        self.request_id = b""
+        self.membership = NO_SERVERS
+        self.started_ms = inf
+        self.send_delay_ms = 0.0
+        self.round = 0
+        self.replied: tuple[int, ...] = ()
+        self.unreachable = 0
+        # The first round's best reply so far, with its server and round trip.
+        self.held: tuple[RateLimitResult, Server, float] | None = None
 
-    # Set at the first send.
-    request_id: bytes
-    membership: Membership
-    started_ms: float
-    replied: tuple[int, ...]
-    replies_due: int
-    reply_cost: int
+        # These belong to the window and the timers.
+        self.replies_due = 0
+        self.reply_cost = 0
+        self.wake_ms = inf
 
-    wake_ms = inf
-    send_delay_ms = 0.0
-    round = 0
-    unreachable = 0
-    held: tuple[RateLimitResult, Server, float] | None = None  # round 0's best reply, with its RTT
+    @property
+    def is_open(self) -> bool:
+        """Whether its caller still waits for it."""
+        return self.state <= IN_FLIGHT
 
     @property
     def horizon_at_ms(self) -> float:
         return self.started_ms + self.plan.horizon_ms
+
+    @property
+    def next_turn_ms(self) -> float:
+        """While it is in flight: when its round ends or its caller gives up."""
+        return min(self.started_ms + self.plan.ends_ms[self.round], self.give_up_ms)
+
+    def move(self, state: State) -> None:
+        if state not in MOVES[self.state]:
+            raise RuntimeError(f"a request can't go from {self.state.name} to {state.name}")
+        self.state = state
+
+    def depart(self, request_id: bytes, membership: Membership, now_ms: float) -> None:
+        self.request_id = request_id
+        self.membership = membership
+        self.started_ms = now_ms
+        self.move(IN_FLIGHT)

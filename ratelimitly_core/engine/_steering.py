@@ -1,6 +1,6 @@
 """When to follow a server's advice to change the source port."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from math import inf
 
@@ -15,36 +15,44 @@ def steering_ports(current_port: int) -> Iterator[int]:
     return chain(range(current_port + 1, _PORTS.stop), range(_PORTS.start, current_port))
 
 
+class SteeringPace:
+    """When the port last changed. Engines that share their servers share this too."""
+
+    changed_ms = -inf
+
+
 class Steering:
     """Settled, then binding, then draining the old port, then settled again."""
 
-    def __init__(self, enabled: bool) -> None:
-        self.heed_advice_at_ms = -inf if enabled else inf
+    def __init__(self, enabled: bool, pace: SteeringPace) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError("steering must be True or False")
+        self.pace = pace
         self.binding = False
-        self.draining = 0
-        self._last_old_handle = 0
-        self._changed_ms = -inf
+        self.draining: set[int] = set()
+        self._enabled = enabled
 
-    def begin(self) -> None:
-        self.heed_advice_at_ms = inf
+    def heeds_advice(self, now_ms: float) -> bool:
+        """Whether the port is to change now."""
+        if not self._enabled or self.binding or self.draining:
+            return False
+        if now_ms < self.pace.changed_ms + _MIN_INTERVAL_MS:
+            return False
+        self.pace.changed_ms = now_ms
         self.binding = True
+        return True
 
-    def bound(self, old_handles: list[int], now_ms: float) -> None:
+    def bound(self, old_handles: Iterable[int], now_ms: float) -> None:
         """The bind is over; the old port is still needed for `old_handles`."""
         self.binding = False
-        self._changed_ms = now_ms
-        self._last_old_handle = max(old_handles, default=0)
-        self.draining = len(old_handles)
-        self._settle_if_drained()
+        self.pace.changed_ms = now_ms
+        self.draining = set(old_handles)
 
-    def request_ended(self, handle: int) -> bool:
-        """While draining: whether this was the last request that needed the old port."""
-        # Requests are first sent in the order of their handles.
-        if handle <= self._last_old_handle:
-            self.draining -= 1
-            self._settle_if_drained()
+    def reset(self) -> None:
+        self.binding = False
+        self.draining = set()
+
+    def was_last_on_old_port(self, handle: int) -> bool:
+        """While draining: a request is gone."""
+        self.draining.discard(handle)
         return not self.draining
-
-    def _settle_if_drained(self) -> None:
-        if not self.draining:
-            self.heed_advice_at_ms = self._changed_ms + _MIN_INTERVAL_MS

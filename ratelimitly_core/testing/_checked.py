@@ -1,7 +1,7 @@
 """An `Engine` that checks itself, and its driver, against the reference model."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from typing import Any, ParamSpec, TypeVar
 
@@ -30,7 +30,7 @@ class CheckedEngine(Engine):
         policy: RequestPolicy | None = None,
         *,
         random_bytes: Callable[[int], bytes],
-        unix_ms: Callable[[], int],
+        unix_ms: Callable[[], float],
         max_tick_delay_ms: float = inf,
         **options: Any,
     ) -> None:
@@ -41,7 +41,11 @@ class CheckedEngine(Engine):
             unix_ms=self._watched(unix_ms),
             **options,
         )
-        self._monitor = Monitor(auth_info, max_tick_delay_ms)
+        self._monitor: Monitor = Monitor(auth_info, max_tick_delay_ms)
+        if (other := options.get("shares_with")) is not None:
+            if not isinstance(other, CheckedEngine):
+                raise TypeError("a CheckedEngine can share only with another CheckedEngine")
+            self._monitor.known = other._monitor.known
 
     @property
     def timeline(self) -> Timeline:
@@ -110,11 +114,28 @@ class CheckedEngine(Engine):
         self._monitor.ticked()
         super().tick(now_ms=now_ms)
 
-    def set_endpoints(self, endpoints: Iterable[ServerEndpoint], *, now_ms: float) -> None:
+    def set_endpoints(
+        self,
+        endpoints: Iterable[ServerEndpoint],
+        *,
+        now_ms: float,
+        unresolved: Collection[int] = (),
+    ) -> None:
         self._monitor.observe_clock(now_ms)
         endpoints = tuple(endpoints)
-        super().set_endpoints(endpoints, now_ms=now_ms)
-        self._monitor.resolved(endpoints)
+        super().set_endpoints(endpoints, now_ms=now_ms, unresolved=unresolved)
+        self._monitor.known.update(endpoints, unresolved)
+
+    def send_delayed(self, send: Send, *, now_ms: float) -> Send:
+        self._monitor.observe_clock(now_ms)
+        replacement = super().send_delayed(send, now_ms=now_ms)
+        self._monitor.send_delayed(send, replacement)
+        return replacement
+
+    def recover(self, handles: Collection[int], *, now_ms: float) -> None:
+        self._monitor.observe_clock(now_ms)
+        super().recover(handles, now_ms=now_ms)
+        self._monitor.recovered(handles)
 
     def send_failed(self, send: Send, endpoint: ServerEndpoint, *, now_ms: float) -> None:
         self._monitor.observe_clock(now_ms)

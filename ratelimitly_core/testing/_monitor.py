@@ -1,7 +1,7 @@
 """Follows one engine's inputs with the reference model, and judges its events."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from math import inf
 
@@ -23,7 +23,7 @@ from ..engine import Complete, Event, Send
 from ..errors import ERROR_FOR_STATUS
 from ..limits import Guard, Limit
 from ..policy import RequestPolicy
-from ._reference import Datagram, Outcome, Place, Reader, Rounds, place, read_reply, snapshot
+from ._reference import Datagram, KnownPlaces, Outcome, Place, Reader, Rounds, place, read_reply
 from ._timeline import Timeline
 
 _LOCAL_GRANT = Outcome(RCLIENT_OK, RateLimitResult(True, 0, False, (), ()))
@@ -55,6 +55,7 @@ class Monitor:
         self.timeline = Timeline()
         self.actor = "client"
         self.server_names: dict[int, str] = {}
+        self.known = KnownPlaces()
         self.source_failed = False
         self.request_traces: set[bytes] = set()
         self._max_tick_delay_ms = require_number(
@@ -63,7 +64,6 @@ class Monitor:
         self._reader = Reader(auth_info)
         self._now_ms = -inf
         self._closed = False
-        self._places: frozenset[Place] = frozenset()
         self._nonces: set[bytes] = set()
         self._open: dict[int, _Call] = {}
         self._on_wire: dict[bytes, _Call] = {}
@@ -111,7 +111,7 @@ class Monitor:
         call = self._open[handle] = _Call(handle, "request", policy)
         call.buckets = [bytes(each.bucket_id) for each in resources]
         call.trackers = [bytes(each.latency_tracker_id) for each in guards]
-        call.knew_servers = bool(self._places)
+        call.knew_servers = bool(self.known.places)
         self.request_traces.update(call.buckets, call.trackers)
         self._note(f"asks #{handle}: {', '.join(map(_name, (*resources, *guards))) or 'nothing'}")
         if self._closed or not (resources or guards):
@@ -143,8 +143,17 @@ class Monitor:
             call.cancelled = True
             self._touch(call)
 
-    def resolved(self, endpoints: Sequence[ServerEndpoint]) -> None:
-        self._places = snapshot(endpoints) or self._places
+    def recovered(self, handles: Collection[int]) -> None:
+        self._note("recovers from an interrupt")
+        for call in list(self._open.values()):
+            if call.handle not in handles:
+                del self._open[call.handle]
+                self._touched.pop(call.handle, None)
+                if call.first_send:
+                    del self._on_wire[call.first_send.request_id]
+            elif call.rounds:
+                call.rounds.recover()
+                self._touch(call)
 
     def received(self, data: bytes) -> None:
         call = self._on_wire.get(bytes(data[12:28]))
@@ -172,6 +181,18 @@ class Monitor:
         if call and call.rounds and send.kind == "request":
             call.rounds.first_send_failed(endpoint)
             self._touch(call)
+
+    def send_delayed(self, send: Send, replacement: Send) -> None:
+        call = self._open.get(send.handle)
+        not_after_ms = send.not_after_ms
+        if call and call.rounds and send.kind == "request":
+            call.rounds.first_send_delayed(self._now_ms)
+            heappush(self._ticks_due, (call.rounds.tick_due_ms, call.handle))
+            not_after_ms = call.rounds.horizon_ms
+        if replacement.not_after_ms > max(not_after_ms, self._now_ms):
+            raise self.violation("horizon", f"the delayed #{send.handle} may leave too late")
+        if replace(replacement, not_after_ms=send.not_after_ms) != send:
+            raise self.violation("one-request", f"the delayed #{send.handle} is another datagram")
 
     def _touch(self, call: _Call, must_complete: bool = False) -> None:
         call.must_complete |= must_complete or bool(call.rounds and call.rounds.outcome)
@@ -271,7 +292,12 @@ class Monitor:
         if datagram.request_id in self.request_traces:
             raise self.violation("one-request", f"#{handle} has the id of an earlier request")
         rounds = Rounds(
-            call.policy, self._places, call.buckets, call.trackers, self._now_ms, call.give_up_ms
+            call.policy,
+            self.known.places,
+            call.buckets,
+            call.trackers,
+            self._now_ms,
+            call.give_up_ms,
         )
         if datagram.ttl_ms != rounds.ttl_ms:
             raise self.violation(

@@ -106,8 +106,25 @@ def place(endpoint: ServerEndpoint) -> Place:
 
 def snapshot(endpoints: Iterable[ServerEndpoint]) -> frozenset[Place]:
     """The endpoints that a client keeps of one lookup: those of the oldest servers, up to 64."""
-    by_age = sorted(endpoints, key=lambda each: (each.server_id is None, each.server_id))
-    return frozenset(list(dict.fromkeys(map(place, by_age)))[:64])
+    return _oldest(map(place, endpoints))
+
+
+def _oldest(places: Iterable[Place]) -> frozenset[Place]:
+    by_age = sorted(places, key=lambda each: (each[0] is None, each[0]))
+    return frozenset(list(dict.fromkeys(by_age))[:64])
+
+
+class KnownPlaces:
+    """Where new requests must go. Engines that share their servers share one of these."""
+
+    def __init__(self) -> None:
+        self.places: frozenset[Place] = frozenset()
+
+    def update(self, endpoints: Iterable[ServerEndpoint], unresolved: Collection[int]) -> None:
+        found = snapshot(endpoints)
+        answered = {each[:2] for each in found}
+        kept = [each for each in self.places if each[0] in unresolved and each[:2] not in answered]
+        self.places = _oldest([*found, *kept]) or self.places
 
 
 class Outcome(NamedTuple):
@@ -144,6 +161,7 @@ class Rounds:
         self._give_up_ms = give_up_ms
         self._round = 0
         self._replies: dict[int, RateLimitResult] = {}
+        self._heard: set[int] = set()
         self._unreachable: set[Place] = set()
         self._send_owed = False
 
@@ -153,11 +171,12 @@ class Rounds:
 
     @property
     def missing(self) -> set[Place]:
-        return {each for each in self._places if each[0] not in self._replies}
+        return {each for each in self._places if each[0] not in self._heard}
 
     def receive(self, reply: RateLimitResult) -> None:
         """Take a reply that has no `flaw`."""
         self._replies.setdefault(reply.server_id, reply)
+        self._heard.add(reply.server_id)
         if self.outcome is None and (
             self.anonymous or self._round > 0 or reply.server_id == min(self._server_ids)  # type: ignore[type-var]
         ):
@@ -173,6 +192,16 @@ class Rounds:
             while now_ms >= self.tick_due_ms:
                 self._round += 1
             self._send_owed = self._round <= self._policy.replay_count
+
+    def first_send_delayed(self, now_ms: float) -> None:
+        if self.outcome is None and self._round == 0 and now_ms < self._give_up_ms:
+            self._sent_ms = now_ms
+            self.horizon_ms = now_ms + self.ttl_ms
+
+    def recover(self) -> None:
+        """An undecided request goes to every server again, unless it is in its final interval."""
+        self._heard.clear()
+        self._send_owed = self.outcome is None and self._round <= self._policy.replay_count
 
     def first_send_failed(self, endpoint: ServerEndpoint) -> None:
         self._unreachable.add(place(endpoint))

@@ -6,12 +6,14 @@ from typing import Any
 
 from .._checks import U16_MAX, require_bytes, require_int, text_or_bytes
 from .._values import (
+    Entries,
     GuardResult,
     LatencyGuard,
     RateLimitResult,
     ResourceRequest,
     ResourceResult,
     ServiceLatencyReport,
+    lazy_result,
 )
 from ..limits import Guard, Limit
 from ._layout import (
@@ -41,7 +43,6 @@ _MAX_ENTRIES = MAX_DATAGRAM_SIZE // _RESOURCE_SIZE  # stops an endless iterable
 _ONE_RESOURCE_REPLY = PDU_START.pack(REPLY_TYPE, _START_SIZE + _RESOURCE_SIZE, 0, 0, 1)
 _pack_start = PDU_START.pack
 _pack_resource = RESOURCE.pack
-_new = object.__new__
 
 
 def encode_request(
@@ -184,13 +185,7 @@ def decode_reply(pdu: bytes, request_pdu: bytes, server_id: int, keep_port: int)
         granted = not (pdu[36] or pdu[37])  # the deficit
     else:
         granted = _is_grant(pdu, request_pdu)
-    result = _new(RateLimitResult)
-    fields = result.__dict__
-    fields["success"] = granted
-    fields["server_id"] = server_id
-    fields["steering_feedback"] = keep_port != 0
-    fields["_pdu"] = pdu
-    return result
+    return lazy_result(granted, server_id, keep_port != 0, _decode_entries, pdu)
 
 
 def _is_grant(pdu: bytes, request_pdu: bytes) -> bool:
@@ -233,30 +228,15 @@ def _entries(pdu: bytes, size: int) -> tuple[Iterator[Any], Iterator[Any]]:
     )
 
 
-class _DecodedOnFirstUse:
-    """Fills in a result's entries when they are first read. Most callers never read them."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, result: RateLimitResult | None, owner: type) -> Any:
-        if result is None:
-            return self
-        fields = result.__dict__
-        pdu = fields.get("_pdu")
-        if pdu is not None:  # else another thread was faster
-            guards, resources = _entries(pdu, len(pdu))
-            fields["guards"] = tuple(
-                GuardResult(tracker_id, threshold_ms, latency_ms, latency_ms < threshold_ms)
-                for tracker_id, *_, threshold_ms, latency_ms in guards
-            )
-            fields["resources"] = tuple(
-                ResourceResult(bucket_id, deficit, actual_rate)
-                for bucket_id, _, actual_rate, deficit in resources
-            )
-            fields.pop("_pdu", None)
-        return fields[self._name]
-
-
-for _name in ("guards", "resources"):
-    setattr(RateLimitResult, _name, _DecodedOnFirstUse(_name))
+def _decode_entries(pdu: bytes) -> Entries:
+    guards, resources = _entries(pdu, len(pdu))
+    return (
+        tuple(
+            GuardResult(tracker_id, threshold_ms, latency_ms, latency_ms < threshold_ms)
+            for tracker_id, *_, threshold_ms, latency_ms in guards
+        ),
+        tuple(
+            ResourceResult(bucket_id, deficit, actual_rate)
+            for bucket_id, _, actual_rate, deficit in resources
+        ),
+    )

@@ -33,7 +33,7 @@ def tick(engine, now_ms):
 
 def test_deadlines_count_from_the_real_first_send():
     engine, send = first_send()
-    engine._send_delayed(send, 100)
+    send = engine.send_delayed(send, now_ms=100)
     assert (send.not_after_ms, engine.deadline_ms) == (160, 120)
     assert tick(engine, 119) == []
     [replay] = tick(engine, 120)
@@ -45,14 +45,14 @@ def test_deadlines_count_from_the_real_first_send():
 def test_a_delayed_replay_moves_nothing():
     engine, _ = first_send()
     [replay] = tick(engine, 20)
-    engine._send_delayed(replay, 100)
+    replay = engine.send_delayed(replay, now_ms=100)
     assert (replay.not_after_ms, engine.deadline_ms) == (60, 40)
 
 
 @pytest.mark.parametrize(("timeout_ms", "not_after_ms"), [(100, 100), (110, 160)])
 def test_the_callers_timeout_still_holds(timeout_ms, not_after_ms):
     engine, send = first_send(timeout_ms=timeout_ms)
-    engine._send_delayed(send, 100)
+    send = engine.send_delayed(send, now_ms=100)
     assert send.not_after_ms == not_after_ms
     assert engine.deadline_ms <= timeout_ms
     assert [event.status for event in tick(engine, timeout_ms)] == [RCLIENT_ERR_TIMEOUT]
@@ -61,7 +61,7 @@ def test_the_callers_timeout_still_holds(timeout_ms, not_after_ms):
 def test_a_cancelled_request_is_not_revived():
     engine, send = first_send()
     engine.cancel(send.handle)
-    engine._send_delayed(send, 100)
+    send = engine.send_delayed(send, now_ms=100)
     assert send.not_after_ms == 60
 
 

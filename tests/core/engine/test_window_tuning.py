@@ -68,7 +68,7 @@ def test_after_any_delay_growth_is_cautious_until_a_quiet_spell():
 def test_time_spent_before_sending_counts_as_delay():
     loaded = Loaded()
     for send in loaded.sends:
-        loaded.rig.engine._send_delayed(send, loaded.rig.time + 30)
+        loaded.rig.engine.send_delayed(send, now_ms=loaded.rig.time + 30)
     assert loaded.answer(4, 31) == 30
 
 

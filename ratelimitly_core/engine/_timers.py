@@ -1,0 +1,60 @@
+"""When each request next needs a tick."""
+
+from collections.abc import Iterator, Mapping
+from heapq import heappop, heappush
+from math import inf
+
+from ._request import Request
+
+
+class Timers:
+    """One timer for each request, in a heap.
+
+    Most requests are decided long before their first round ends. So that timer enters the heap
+    only when an exact time is next needed, by when they are gone.
+    """
+
+    def __init__(self, requests: Mapping[int, Request]) -> None:
+        self.soonest_ms = inf
+        """No timer is due before this."""
+
+        self._requests = requests
+        # An entry is stale when its request is gone or has another `wake_ms`.
+        self._heap: list[tuple[float, int]] = []
+        self._just_sent: dict[int, Request] = {}
+
+    def set(self, request: Request, wake_ms: float) -> None:
+        request.wake_ms = wake_ms
+        heappush(self._heap, (wake_ms, request.handle))
+        self.soonest_ms = min(self.soonest_ms, wake_ms)
+
+    def on_sent(self, request: Request) -> None:
+        self._just_sent[request.handle] = request
+        now_ms = request.started_ms
+        if not now_ms < self.soonest_ms <= now_ms + request.plan.first_round_ms:
+            self.refresh()
+
+    def on_forgotten(self, request: Request) -> None:
+        self._just_sent.pop(request.handle, None)
+
+    def refresh(self) -> None:
+        """Make `soonest_ms` exact."""
+        if self._just_sent:
+            for request in self._just_sent.values():
+                round_end_ms = request.started_ms + request.plan.first_round_ms
+                if round_end_ms < request.wake_ms:
+                    self.set(request, round_end_ms)
+            self._just_sent.clear()
+        heap = self._heap
+        while heap:
+            wake_ms, handle = heap[0]
+            if handle in self._requests and self._requests[handle].wake_ms == wake_ms:
+                break
+            heappop(heap)
+        self.soonest_ms = heap[0][0] if heap else inf
+
+    def take_due(self, now_ms: float) -> Iterator[Request]:
+        self.refresh()
+        while self.soonest_ms <= now_ms:
+            yield self._requests[heappop(self._heap)[1]]
+            self.refresh()
