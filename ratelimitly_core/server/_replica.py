@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from .._checks import U64_MAX, require_int
-from .._values import LatencyGuard, ResourceRequest, ServiceLatencyReport
+from .._values import ResourceRequest
 from ..credential import AuthKeyInfo
 from ..engine._statistics import FrozenCounts
+from ..ledger import Ledger
 from ..wire._envelope import envelope_for, read_header
 from ..wire._layout import BadDatagram
 from ..wire._server import Request, decode_pdu, encode_reply
-from ._stores import Answers, Bucket, Key, Table, Tracker
+from ._answers import Answers
 
 _MAX_CLOCK_SKEW_MS = 30_000
 _OVERFLOW_LABEL = "overflow"
@@ -79,8 +80,12 @@ class Replica:
         self._on_charge = on_charge
         self.keep_port = True
 
-        self._buckets: Table[Bucket] = Table(auth_info.rate_buckets_max)
-        self._trackers: Table[Tracker] = Table(auth_info.latency_services_max)
+        self._ledger = Ledger(
+            auth_info.rate_buckets_max,
+            auth_info.latency_services_max,
+            max_samples=auth_info.latency_buffer_size_max,
+            when_full="refuse",
+        )
         self._answers = Answers()
         self._granted = self._denied = self._repeats = self._samples = 0
         self._ignored = dict.fromkeys(_IGNORE_REASONS, 0)
@@ -99,8 +104,8 @@ class Replica:
             samples=self._samples,
             ignored=FrozenCounts(self._ignored),
             labels=FrozenCounts(self._labels),
-            buckets=len(self._buckets.items),
-            trackers=len(self._trackers.items),
+            buckets=self._ledger.bucket_count,
+            trackers=self._ledger.tracker_count,
             remembered_answers=len(self._answers),
         )
 
@@ -110,8 +115,7 @@ class Replica:
         `now_ms` is monotonic and times everything. `unix_ms` only checks and stamps datagrams.
         """
         self._answers.expire(now_ms)
-        self._buckets.expire(now_ms)
-        self._trackers.expire(now_ms)
+        self._ledger.expire(now_ms=now_ms)
         envelope = self._envelope
         try:
             _, header_size, key_id, request_id, sent_unix_ms, _ = read_header(data)
@@ -138,8 +142,7 @@ class Replica:
             return answer
         message = decode_pdu(pdu)
         if not isinstance(message, Request):
-            for report in message:
-                self._store_sample(report, now_ms)
+            self._samples += self._ledger.report(message, now_ms=now_ms)
         elif breach := self._quota_breach(message):
             self._ignored[breach] += 1
         else:
@@ -156,78 +159,27 @@ class Replica:
         return None
 
     def _decide(self, request_id: bytes, request: Request, now_ms: float) -> bytes:
-        granted = True
-        guards = []
-        for guard in request.guards:
-            tracker = self._trackers.items.get(_tracker_key(guard))
-            latency_ms = tracker.latency_ms(guard.min_sample_threshold, now_ms) if tracker else 0
-            granted &= latency_ms < guard.threshold_ms
-            guards.append((guard, latency_ms))
-
-        buckets = self._buckets.items
-        room = self._buckets.room
-        wanted: dict[Key, int] = {}
-        entries = []
-        for resource in request.resources:
-            key = resource.bucket_id, resource.window_size_ms, resource.rate_limit
-            tokens = resource.tokens_requested
-            bucket = buckets.get(key)
-            used = bucket.used(now_ms) if bucket else 0
-            if tokens and key not in wanted and (bucket or room):
-                wanted[key] = 0
-                room -= bucket is None
-            if key in wanted:
-                wanted[key] += tokens
-                deficit = min(tokens, max(0, used + wanted[key] - resource.rate_limit))
-            else:
-                deficit = tokens  # a read, or a bucket beyond the quota
-            granted &= not deficit
-            entries.append((resource, key, used, deficit))
-
+        result = self._ledger.decide(request.resources, request.guards, now_ms=now_ms)
         if request.label:
             self._count_label(request.label.decode(errors="backslashreplace"))
-        if granted:
-            self._charge(request_id, request, wanted, now_ms)
+        if result.success:
+            self._granted += 1
+            if self._on_charge is not None:
+                resources = tuple(request.resources)
+                self._on_charge(
+                    Charge(self._server_id, request_id, now_ms, resources, request.label)
+                )
         else:
             self._denied += 1
-            wanted.clear()
+        guards = zip(request.guards, result.guards, strict=True)
+        entries = zip(request.resources, result.resources, strict=True)
         return encode_reply(
-            guards,
-            [(each, used + wanted.get(key, 0), deficit) for each, key, used, deficit in entries],
+            [(guard, verdict.current_latency_ms) for guard, verdict in guards],
+            [(each, verdict.actual_rate, verdict.tokens_deficit) for each, verdict in entries],
         )
-
-    def _charge(
-        self, request_id: bytes, request: Request, wanted: dict[Key, int], now_ms: float
-    ) -> None:
-        self._granted += 1
-        for key, tokens in wanted.items():
-            known = self._buckets.items.get(key)
-            bucket = known or Bucket(window_ms=key[1])
-            bucket.charge(tokens, now_ms)
-            if known is None:
-                self._buckets.add(key, bucket)
-        if self._on_charge is not None:
-            resources = tuple(request.resources)
-            self._on_charge(Charge(self._server_id, request_id, now_ms, resources, request.label))
-
-    def _store_sample(self, report: ServiceLatencyReport, now_ms: float) -> None:
-        key = _tracker_key(report)
-        known = self._trackers.items.get(key)
-        if known is None and not self._trackers.room:
-            return
-        capacity = min(report.max_samples, self._auth_info.latency_buffer_size_max)
-        tracker = known or Tracker(report.ttl_ms, capacity)
-        tracker.add(report.observed_latency_ms, now_ms)
-        self._samples += 1
-        if known is None:
-            self._trackers.add(key, tracker)
 
     def _count_label(self, label: str) -> None:
         labels = self._labels
         if label not in labels and len(labels) >= self._auth_info.metrics_labels_max:
             label = _OVERFLOW_LABEL
         labels[label] = labels.get(label, 0) + 1
-
-
-def _tracker_key(entry: LatencyGuard | ServiceLatencyReport) -> Key:
-    return entry.latency_tracker_id, entry.ttl_ms, entry.max_samples, entry.min_sample_threshold

@@ -181,7 +181,7 @@ def test_the_stand_in_is_bounded_and_forgets_idle_callers_first():
         for newcomer in range(100):
             assert await ask(stand_in, limit.per(newcomer), Guard(str(newcomer), 1))
             assert not await ask(stand_in, limit.per("busy"))
-        assert (len(stand_in._buckets), len(stand_in._trackers)) == (10, 10)
+        assert (stand_in.ledger.bucket_count, stand_in.ledger.tracker_count) == (10, 10)
 
     asyncio.run(main())
 

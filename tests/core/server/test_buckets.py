@@ -107,7 +107,7 @@ def test_a_busy_bucket_stops_growing_and_errs_by_a_thousandth_of_its_window_on_t
         [(used, _)] = bench.entries(limit)
         assert 0 <= used - min(bench.now_ms + 1, 10_240) <= 10
         if bench.now_ms % 5000 == 999:
-            sizes.append(len(pickle.dumps(bench.replica._buckets)))
+            sizes.append(len(pickle.dumps(bench.replica._ledger)))
     assert max(sizes) < 2.2 * sizes[0]
 
 

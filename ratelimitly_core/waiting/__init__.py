@@ -1,0 +1,6 @@
+"""The order and pace of `acquire`: who asks now, who sleeps until when, and who is denied."""
+
+from ._room import WaitingRoom
+from ._steps import Ask, GiveUp, Sleep, Step
+
+__all__ = ["Ask", "GiveUp", "Sleep", "Step", "WaitingRoom"]
