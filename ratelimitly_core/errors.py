@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._decision import Decision
 
 __all__ = [
+    "ERROR_FOR_STATUS",
     "ClientClosed",
     "CryptoFailed",
     "Denied",

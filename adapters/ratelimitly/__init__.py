@@ -52,14 +52,14 @@ from ._version import __version__
 if TYPE_CHECKING:
     from ratelimitly_core import Statistics
 
-    from ._interfaces import AsyncClient, SyncClient
+    from ._client.interfaces import AsyncClient, SyncClient
     from .client import AsyncRateLimitlyClient, RateLimitlyClient
 else:
     # Loaded on first use, so that a program pays only for the runtime that it has.
     _LAZY_NAMES = {
         "Statistics": "ratelimitly_core",
-        "AsyncClient": "._interfaces",
-        "SyncClient": "._interfaces",
+        "AsyncClient": "._client.interfaces",
+        "SyncClient": "._client.interfaces",
         "AsyncRateLimitlyClient": ".client",
         "RateLimitlyClient": ".client",
     }

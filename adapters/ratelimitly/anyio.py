@@ -3,71 +3,43 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
-from ratelimitly_core import Complete
-
-from ._asyncio_driver import AsyncioDriver
-from ._driver import Start
+from ._client.structured import StructuredClient
 from ._extras import needs_extra
-from ._session import Session
-from ._structured import StructuredBase
+from .embedding import AsyncRuntime
 
 with needs_extra("anyio"):
     import anyio
     import anyio.abc
     import anyio.lowlevel
 
+    from ._runtimes.anyio import ScopedAsyncioRuntime
+
 if TYPE_CHECKING:
-    from ._trio_driver import BackgroundRun, TrioDriver
+    from ._runtimes.trio import BackgroundRun
 
 __all__ = ["Client"]
 
 
-class _ScopedAsyncioDriver(AsyncioDriver):
-    """The asyncio binding, made to send nothing from inside a cancelled scope."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._checkpoint_if_cancelled = (
-            anyio.lowlevel.current_token().backend_class.checkpoint_if_cancelled
-        )
-        self._released_event = asyncio.Event()
-
-    async def call(self, start: Start) -> Complete:
-        await self._checkpoint_if_cancelled()
-        return await super().call(start)
-
-    async def run(self, started: Callable[[], object]) -> None:
-        try:
-            started()
-            await self._released_event.wait()
-        finally:
-            self.abort()
-
-    def release(self) -> None:
-        super().release()
-        self._released_event.set()
-
-
-class Client(StructuredBase["_ScopedAsyncioDriver | TrioDriver"]):
+class Client(StructuredClient):
     """A client to start with `async with`, or with `await task_group.start(client.serve)`."""
 
     _background: BackgroundRun | None = None
 
-    def _new_driver(self, session: Session) -> _ScopedAsyncioDriver | TrioDriver:
+    def new_runtime(self) -> AsyncRuntime:
         if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
-            return _ScopedAsyncioDriver(session)
-        from ._trio_driver import TrioDriver
+            return ScopedAsyncioRuntime()
+        from ._runtimes.trio import TrioRuntime
 
-        return TrioDriver(session)
+        return TrioRuntime()
 
     async def serve(
         self, *, task_status: anyio.abc.TaskStatus[Self] = anyio.TASK_STATUS_IGNORED
     ) -> None:
         """Run the client in the caller's task group until it is closed. Cancelling closes it."""
-        await self._start().run(lambda: task_status.started(self))
+        _, serve = self._start()
+        await serve(lambda: task_status.started(self))
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -75,12 +47,12 @@ class Client(StructuredBase["_ScopedAsyncioDriver | TrioDriver"]):
 
     async def __aenter__(self) -> Self:
         await anyio.lowlevel.checkpoint()
-        driver = self._start()
-        if not isinstance(driver, _ScopedAsyncioDriver):  # which needs no task of its own
-            from ._trio_driver import BackgroundRun
+        runtime, serve = self._start()
+        if not isinstance(runtime, ScopedAsyncioRuntime):  # which needs no task of its own
+            from ._runtimes.trio import BackgroundRun
 
-            self._background = BackgroundRun(driver)
-            await self._background.start()
+            self._background = BackgroundRun(serve)
+            await self._background.start(self.close)
         return self
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ratelimitly_core import NoDecision
 
-from ._interfaces import AsyncClient
+from ._client.interfaces import AsyncClient
 from .web._middleware import Block, Check, Middleware, Passage, logger
 from .web._response import Headers, Response, render
 

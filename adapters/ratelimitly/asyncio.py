@@ -1,14 +1,13 @@
 """The client for asyncio and uvloop."""
 
-from ._async import AsyncBase
-from ._asyncio_driver import AsyncioDriver
-from ._session import Session
+from ._runtimes.asyncio import AsyncioRuntime
+from .embedding import AsyncRuntime, BaseAsyncClient
 
 __all__ = ["Client"]
 
 
-class Client(AsyncBase):
+class Client(BaseAsyncClient):
     """A client that binds to the running loop on first use, and anew once that loop stops."""
 
-    def _make_driver(self, session: Session) -> AsyncioDriver:
-        return AsyncioDriver(session)
+    def new_runtime(self) -> AsyncRuntime:
+        return AsyncioRuntime()

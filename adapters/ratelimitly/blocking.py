@@ -1,19 +1,18 @@
 """The client for blocking I/O."""
 
-from ratelimitly_core import SendFailed
+from ratelimitly_core import Engine
 
-from ._session import Session
-from ._sync import SyncBase
-from ._threads import ThreadDriver
+from ._client.base import OwnClient
+from ._client.sync import SyncMethods
+from ._io.links import SyncLink
+from ._io.settings import Settings
+from ._runtimes.pool import Pool
 
 __all__ = ["Client"]
 
 
-class Client(SyncBase):
-    """A client that threads can share, and that gives each forked process its own socket."""
+class Client(OwnClient[SyncLink], SyncMethods):
+    """A client that threads can share, and that gives each forked process its own sockets."""
 
-    def _make_driver(self, session: Session) -> ThreadDriver:
-        try:
-            return ThreadDriver(session)
-        except OSError as error:  # out of descriptors
-            raise SendFailed from error
+    def _new_link(self, settings: Settings, engine: Engine) -> SyncLink:
+        return Pool(settings, engine)

@@ -1,8 +1,9 @@
 """A flow-control strategy in front of a client. The strategies are in `ratelimitly_core.flow`."""
 
 import threading
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeVar
 
 from ratelimitly_core import (
     RCLIENT_ERR_DNS,
@@ -13,18 +14,18 @@ from ratelimitly_core import (
     HeldBack,
     NoDecision,
 )
-from ratelimitly_core.flow import RateLimitingStrategy, RequestInfo, ResultInfo
-from ratelimitly_core.flow._composition import end_wait
-from ratelimitly_core.wire._client import Guards, Label, Resources
+from ratelimitly_core.flow import RateLimitingStrategy, StrategyGate
 
-from ._async import AsyncBase
-from ._driver import AsyncDriver, SyncDriver
-from ._interfaces import AsyncClient, SyncClient
-from ._sync import SyncBase
+from ._client.asynchronous import AsyncMethods
+from ._client.interceptors import Outcome, Passage
+from ._client.interfaces import AsyncClient, SyncClient
+from ._client.sync import SyncMethods
+from ._notices import run_notices
 
 __all__ = ["AsyncFlowControlledClient", "FlowControlledClient"]
 
-_ONE_REQUEST = RequestInfo(1)
+_Result = TypeVar("_Result")
+
 _SILENCE = (RCLIENT_ERR_TIMEOUT, RCLIENT_ERR_IO, RCLIENT_ERR_DNS)
 
 
@@ -36,111 +37,73 @@ class _HeldBackOutcome(Complete):
 _HELD_BACK = _HeldBackOutcome(0, RCLIENT_ERR_NOMEM, None)
 
 
-class _Gate:
-    """Tells one strategy of each request, as a batch of one message."""
+class _StrategyInterceptor:
+    """A strategy's own methods run under the lock, one at a time. Its listeners run after it."""
 
     def __init__(self, strategy: RateLimitingStrategy) -> None:
-        if not isinstance(strategy, RateLimitingStrategy):
-            raise TypeError(
-                f"strategy must be a RateLimitingStrategy, not {type(strategy).__name__}"
-            )
-        self._strategy = strategy
-        # Reentrant: a breaker's callback may log, and so let another greenlet of this thread in.
+        self._gate = StrategyGate(strategy)
+        # Reentrant, for a finalizer or a signal handler that makes a call of its own.
         self._lock = threading.RLock()
 
-    def enter(self, now_ms: float) -> bool:
-        with self._lock:
-            if self._strategy.should_block(_ONE_REQUEST, now_ms):
-                end_wait(self._strategy)
-                return False
-            self._strategy.register_in_flight_request(_ONE_REQUEST, now_ms)
-            return True
+    def before(self, passage: Passage) -> Complete | None:
+        if not passage.needs_server:
+            return None
+        entered = self._locked(lambda: self._gate.try_enter(passage, now_ms=passage.now_ms()))
+        return None if entered else _HELD_BACK
 
-    def leave(self, outcome: Complete | None, started_ms: float, now_ms: float) -> None:
+    def after(self, passage: Passage, outcome: Outcome) -> None:
         """A denial is an answer, and so a success. Only silence counts against the servers."""
-        failed = outcome is not None and outcome.status in _SILENCE
-        answered = outcome is not None and outcome.result is not None
-        result = ResultInfo(int(failed), 1, started_ms, abandoned=not (failed or answered))
+        verdict: Literal["succeeded", "failed", "abandoned"] = "abandoned"
+        if isinstance(outcome, Complete) and outcome.result is not None:
+            verdict = "succeeded"
+        elif isinstance(outcome, Complete) and outcome.status in _SILENCE:
+            verdict = "failed"
+        self._locked(lambda: self._gate.leave(passage, verdict, now_ms=passage.now_ms()))
+
+    def _locked(self, step: Callable[[], _Result]) -> _Result:
         with self._lock:
-            self._strategy.register_completed_request(result, now_ms)
+            result = step()
+            notices = self._gate.take_notices()
+        run_notices(notices)
+        return result
 
 
-class FlowControlledClient(SyncBase):
+class FlowControlledClient(SyncMethods):
     """A sync client whose requests end at once, in `HeldBack`, while `strategy` blocks them.
 
     It shares the wrapped client's settings, counters and life: closing either closes both.
     """
 
     def __init__(self, client: SyncClient, strategy: RateLimitingStrategy) -> None:
-        if not isinstance(client, SyncBase):
+        if not isinstance(client, SyncMethods):
             raise TypeError(
                 "client must be one of this library's sync clients; for an async one, use "
                 "AsyncFlowControlledClient"
             )
+        super().__init__(client._session, client)
         self._client = client
-        self._session = client._session
-        self._gate = _Gate(strategy)
+        self._interceptors = (_StrategyInterceptor(strategy),)
 
-    def _driver(self) -> SyncDriver:
-        return self._client._driver()
+    def __enter__(self) -> Self:
+        self._client.__enter__()
+        return self
 
-    def _request(
-        self,
-        resources: Resources | None,
-        guards: Guards | None,
-        label: Label,
-        timeout_ms: float | None,
-    ) -> Complete:
-        if self._session.closed or not (resources or guards):  # no server is involved
-            return self._client._request(resources, guards, label, timeout_ms)
-        now_ms = self._driver().now_ms
-        started_ms = now_ms()
-        if not self._gate.enter(started_ms):
-            return _HELD_BACK
-        outcome = None
-        try:
-            outcome = self._client._request(resources, guards, label, timeout_ms)
-        finally:
-            self._gate.leave(outcome, started_ms, now_ms())
-        return outcome
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._client.__exit__(error_type, error, traceback)
 
 
-class AsyncFlowControlledClient(AsyncBase):
+class AsyncFlowControlledClient(AsyncMethods):
     """The same for an async client. A trio or anyio one may be started through either object."""
 
     def __init__(self, client: AsyncClient, strategy: RateLimitingStrategy) -> None:
-        if not isinstance(client, AsyncBase):
+        if not isinstance(client, AsyncMethods):
             raise TypeError(
                 "client must be one of this library's async clients; for a sync one, use "
                 "FlowControlledClient"
             )
+        super().__init__(client._session, client)
         self._client = client
-        self._session = client._session
-        self._gate = _Gate(strategy)
-
-    def _driver(self) -> AsyncDriver:
-        return self._client._driver()
-
-    async def _request(
-        self,
-        resources: Resources | None,
-        guards: Guards | None,
-        label: Label,
-        timeout_ms: float | None,
-    ) -> Complete:
-        if self._session.closed or not (resources or guards):  # no server is involved
-            return await self._client._request(resources, guards, label, timeout_ms)
-        driver = self._driver()
-        started_ms = driver.now_ms()
-        if not self._gate.enter(started_ms):
-            await driver.checkpoint()
-            return _HELD_BACK
-        outcome = None
-        try:
-            outcome = await self._client._request(resources, guards, label, timeout_ms)
-        finally:
-            self._gate.leave(outcome, started_ms, driver.now_ms())
-        return outcome
+        self._interceptors = (_StrategyInterceptor(strategy),)
 
     async def serve(self, *, task_status: Any = None) -> None:
         """The `serve` of a wrapped trio or anyio client. It hands this wrapper to the starter."""

@@ -5,8 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from inspect import ismethod
-from time import perf_counter
 from typing import Any
 
 from ratelimitly_core import (
@@ -16,14 +14,14 @@ from ratelimitly_core import (
     RCLIENT_ERR_IO,
     RCLIENT_ERR_NOMEM,
     RCLIENT_ERR_TIMEOUT,
-    Complete,
     HeldBack,
-    NoDecision,
     Statistics,
 )
 
+from ._client.base import BaseClient
+from ._client.interceptors import Outcome, Passage
+from ._client.interfaces import AsyncClient, SyncClient
 from ._extras import needs_extra
-from ._interfaces import AsyncClient, SyncClient
 from ._version import __version__
 
 with needs_extra("metrics", "opentelemetry"):
@@ -85,7 +83,7 @@ def instrument(
 
     Without `meter_provider` they go to the global one, which may be set later.
     """
-    if not hasattr(client, "_request"):
+    if not isinstance(client, BaseClient):
         raise TypeError(
             f"client must be one of this library's clients, not {type(client).__name__}"
         )
@@ -99,7 +97,7 @@ def uninstrument(client: SyncClient | AsyncClient) -> None:
     """Stop recording `client`'s metrics. Nothing happens if it isn't instrumented."""
     with _lock:
         if probe := _probes.pop(client, None):
-            probe.remove(client)
+            probe.remove(client)  # type: ignore[arg-type]
 
 
 class OpenTelemetryFlowMetrics:
@@ -167,24 +165,21 @@ class _Instruments:
 class _Probe:
     """Watches one client, which it must not keep alive: a dropped client closes its sockets."""
 
-    def __init__(self, client: Any, instruments: _Instruments, attributes: _Attributes) -> None:
+    def __init__(
+        self, client: BaseClient[Any], instruments: _Instruments, attributes: _Attributes
+    ) -> None:
         self.instruments = instruments
         self.series = frozenset(attributes.items())
         self._attributes = {name: {**attributes, "outcome": name} for name in _OUTCOMES}
         statistics = client.statistics()
         self._counted = {field: self._read(field, statistics) for field in _TOTALS}
-        self._replaced = vars(client).get("_request")
-        request = client._request
-        self._find_request = weakref.WeakMethod(request) if ismethod(request) else lambda: request
-        client._request = self._async_request if hasattr(client, "__aenter__") else self._request
+        client._interceptors = (self, *client._interceptors)
 
-    def remove(self, client: Any) -> None:
+    def remove(self, client: BaseClient[Any]) -> None:
         statistics = client.statistics()
         for field in _TOTALS:
             self.add_to_total(field, statistics)
-        del client._request
-        if self._replaced is not None:
-            client._request = self._replaced
+        client._interceptors = tuple(each for each in client._interceptors if each is not self)
 
     def add_to_total(self, field: str, statistics: Statistics) -> None:
         counts = self._read(field, statistics)
@@ -199,35 +194,14 @@ class _Probe:
             return {self.series | {("reason", why)}: n for why, n in statistics.dropped.items()}
         return {self.series: getattr(statistics, field)}
 
-    def _request(self, *arguments: object) -> Complete:
-        request: Any = self._find_request()
-        started = perf_counter()
-        try:
-            outcome: Complete = request(*arguments)
-        except BaseException as error:
-            self._record(error, started)
-            raise
-        self._record(outcome, started)
-        return outcome
+    def before(self, passage: Passage) -> None:
+        pass
 
-    async def _async_request(self, *arguments: object) -> Complete:
-        request: Any = self._find_request()
-        started = perf_counter()
-        try:
-            outcome: Complete = await request(*arguments)
-        except BaseException as error:
-            self._record(error, started)
-            raise
-        self._record(outcome, started)
-        return outcome
-
-    def _record(self, outcome: Complete | BaseException, started: float) -> None:
-        seconds = perf_counter() - started
-        if isinstance(outcome, NoDecision):
-            name = _FAILURES[outcome.status]
-        elif isinstance(outcome, Exception):
-            return  # bad arguments, or a client that wasn't started: nothing was asked
-        elif isinstance(outcome, BaseException):
+    def after(self, passage: Passage, outcome: Outcome) -> None:
+        seconds = (passage.now_ms() - passage.started_ms) / 1000
+        if isinstance(outcome, Exception):
+            return  # bad arguments: nothing was asked
+        if isinstance(outcome, BaseException):
             name = "cancelled"
         elif outcome.result is not None:
             name = "granted" if outcome.result.success else "denied"

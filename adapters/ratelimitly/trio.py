@@ -2,35 +2,37 @@
 
 from typing import Self
 
+from ._client.structured import StructuredClient
 from ._extras import needs_extra
-from ._session import Session
-from ._structured import StructuredBase
+from .embedding import AsyncRuntime
 
 with needs_extra("trio"):
     import trio
 
-    from ._trio_driver import BackgroundRun, TrioDriver
+    from ._runtimes.trio import BackgroundRun, TrioRuntime
 
 __all__ = ["Client"]
 
 
-class Client(StructuredBase[TrioDriver]):
+class Client(StructuredClient):
     """A client to start with `async with`, or with `await nursery.start(client.serve)`."""
 
-    def _new_driver(self, session: Session) -> TrioDriver:
-        return TrioDriver(session)
+    def new_runtime(self) -> AsyncRuntime:
+        return TrioRuntime()
 
     async def serve(self, *, task_status: trio.TaskStatus[Self] = trio.TASK_STATUS_IGNORED) -> None:
         """Run the client in the caller's nursery until it is closed. Cancelling this closes it."""
-        await self._start().run(lambda: task_status.started(self))
+        _, serve = self._start()
+        await serve(lambda: task_status.started(self))
 
     async def aclose(self) -> None:
         await super().aclose()
         await trio.lowlevel.checkpoint()
 
     async def __aenter__(self) -> Self:
-        background = BackgroundRun(self._start())
-        await background.start()
+        _, serve = self._start()
+        background = BackgroundRun(serve)
+        await background.start(self.close)
         self._background = background
         return self
 

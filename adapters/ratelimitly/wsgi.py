@@ -8,7 +8,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ratelimitly_core import Decision
 
-from ._interfaces import SyncClient
+from ._client.interfaces import SyncClient
 from .web._middleware import Block, Check, Middleware, Passage
 from .web._response import Headers, Response, render, status_line
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from math import inf
 
 from .._values import ServerEndpoint
-from ._membership import NO_SERVERS, Membership, Server, keep_oldest
+from ._membership import NO_SERVERS, Membership, Server
 
 _FIRST_BACKOFF_MS = 100
 _MAX_BACKOFF_MS = 5000
@@ -51,17 +51,16 @@ class Directory:
         self._lookup_started_ms = now_ms
         return True
 
-    def last_known(
+    def unconfirmed(
         self, server_ids: Collection[int], found: tuple[ServerEndpoint, ...]
-    ) -> tuple[ServerEndpoint, ...]:
-        """`found`, and the addresses that a lookup could not confirm for these listed servers."""
+    ) -> list[ServerEndpoint]:
+        """The known addresses of these servers, in the families for which none was `found`."""
         confirmed = {(each.server_id, each.family) for each in found}
-        kept = [
+        return [
             each
             for each in self.membership.endpoints
             if each.server_id in server_ids and (each.server_id, each.family) not in confirmed
         ]
-        return keep_oldest([*found, *kept])
 
     def replace(self, endpoints: tuple[ServerEndpoint, ...], now_ms: float) -> None:
         membership = Membership(endpoints, self.membership.servers)

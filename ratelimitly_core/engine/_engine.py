@@ -323,11 +323,14 @@ class Engine:
         `unresolved` has the ids of servers that are listed, but whose address lookup failed.
         They keep their last addresses, and the lookup counts as failed and is soon repeated.
         """
-        found = self._directory.last_known(unresolved, keep_oldest(endpoints))
-        if found:
+        found = keep_oldest(endpoints)
+        kept = self._directory.unconfirmed(unresolved, found)
+        if found or kept:
             self._note_input(now_ms)
-            self._directory.replace(found, now_ms)
-        if not found or (unresolved and self._directory.is_looking_up):
+            self._directory.replace(keep_oldest([*found, *kept]), now_ms)
+        # Some resolvers never answer for IPv6. That is no failure while nothing is lost by it.
+        fell_short = kept or not {each.server_id for each in found}.issuperset(unresolved)
+        if not found or (fell_short and self._directory.is_looking_up):
             self.resolve_failed(now_ms=now_ms)
         else:
             self._directory.lookup_succeeded(now_ms)

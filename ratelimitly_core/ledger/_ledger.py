@@ -45,11 +45,11 @@ class Ledger:
 
     @property
     def bucket_count(self) -> int:
-        return len(self._buckets.items)
+        return len(self._buckets)
 
     @property
     def tracker_count(self) -> int:
-        return len(self._trackers.items)
+        return len(self._trackers)
 
     def decide(
         self,
@@ -133,7 +133,7 @@ class Ledger:
         return kept
 
     def expire(self, *, now_ms: float) -> None:
-        """Free the room of buckets and trackers that have run empty, a few thousand at a time."""
+        """Free the room of buckets and trackers that have run empty, a few hundred at a time."""
         self._buckets.expire(now_ms)
         self._trackers.expire(now_ms)
 

@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from heapq import heappop, heappush, heapreplace
+from math import inf
 from typing import Generic, Protocol, TypeVar
 
 # An id, and then the settings that were sent with it.
 Key = tuple[bytes, int, *tuple[int, ...]]
 
 # A crowd that came together also expires together. No one call pays for all of it.
-_EXPIRIES_AT_ONCE = 4096
+_EXPIRIES_AT_ONCE = 256
 
 
 class _Expiring(Protocol):
@@ -22,31 +23,39 @@ class QuotaTable(Generic[_Item]):
     """Keeps each item until it has been idle to its `expires_ms`, and has no room meanwhile."""
 
     def __init__(self, quota: int) -> None:
-        self.items: dict[Key, _Item] = {}
+        self._items: dict[Key, _Item] = {}
         self._quota = quota
         # One entry an item, moved only when it comes due: using an item doesn't touch the heap.
         self._checks: list[tuple[float, Key]] = []
+        self._expired_by_ms = -inf
+
+    def __len__(self) -> int:
+        """Without the items that have expired and are yet to be dropped."""
+        if self._checks and self._checks[0][0] <= self._expired_by_ms:
+            return sum(item.expires_ms > self._expired_by_ms for item in self._items.values())
+        return len(self._items)
 
     def get(self, key: Key) -> _Item | None:
-        return self.items.get(key)
+        return self._items.get(key)
 
     def has_room_for(self, count: int) -> bool:
-        return len(self.items) + count <= self._quota
+        return len(self._items) + count <= self._quota
 
     def add(self, key: Key, item: _Item) -> None:
-        self.items[key] = item
+        self._items[key] = item
         heappush(self._checks, (item.expires_ms, key))
 
     def expire(self, now_ms: float) -> None:
+        self._expired_by_ms = now_ms
         checks = self._checks
         for _ in range(_EXPIRIES_AT_ONCE):
             if not checks or checks[0][0] > now_ms:
                 return
             key = checks[0][1]
-            expires_ms = self.items[key].expires_ms
+            expires_ms = self._items[key].expires_ms
             if expires_ms <= now_ms:
                 heappop(checks)
-                del self.items[key]
+                del self._items[key]
             else:
                 heapreplace(checks, (expires_ms, key))
 
@@ -55,25 +64,28 @@ class RecentTable(Generic[_Item]):
     """Always has room, as it forgets the item that was least recently used."""
 
     def __init__(self, capacity: int) -> None:
-        self.items: OrderedDict[Key, _Item] = OrderedDict()
+        self._items: OrderedDict[Key, _Item] = OrderedDict()
         self._capacity = capacity
 
+    def __len__(self) -> int:
+        return len(self._items)
+
     def get(self, key: Key) -> _Item | None:
-        item = self.items.get(key)
+        item = self._items.get(key)
         if item is not None:
-            self.items.move_to_end(key)  # so a caller who is being denied stays known
+            self._items.move_to_end(key)  # so a caller who is being denied stays known
         return item
 
     def has_room_for(self, count: int) -> bool:
         return True
 
     def add(self, key: Key, item: _Item) -> None:
-        self.items[key] = item
-        if len(self.items) > self._capacity:
-            self.items.popitem(last=False)
+        self._items[key] = item
+        if len(self._items) > self._capacity:
+            self._items.popitem(last=False)
 
     def expire(self, now_ms: float) -> None:
-        items = self.items
+        items = self._items
         for _ in range(_EXPIRIES_AT_ONCE):
             if not items or next(iter(items.values())).expires_ms > now_ms:
                 return

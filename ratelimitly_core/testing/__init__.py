@@ -19,6 +19,7 @@ from ._faults import (
     Stall,
 )
 from ._host import Host
+from ._scheduler import Follower
 from ._scripted import Call, ScriptedClient
 from ._simulation import Simulation
 from ._timeline import InvariantViolation, StepLimitExceeded, Timeline
@@ -37,6 +38,7 @@ __all__ = [
     "Duplicate",
     "FailSend",
     "Fault",
+    "Follower",
     "Header",
     "Host",
     "InvariantViolation",

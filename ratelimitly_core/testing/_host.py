@@ -13,14 +13,21 @@ from ._checked import CheckedEngine
 from ._cluster import START_UNIX_MS
 from ._faults import ClockSkew, DnsChange, DnsFailure, Stall
 from ._network import Network
-from ._scheduler import CLIENT, Action
+from ._scheduler import CLIENT
 
 
 class Host:
     """A socket, a resolver, two clocks and randomness, for a driver loop of your own.
 
     Get one from `Simulation.add_host`. Faults name it by `index`, as their `client`.
+    A loop either polls with `wait`, or has the simulation call it: `on_readable` and `call_at`.
     """
+
+    on_readable: Callable[[], object] | None
+    """Called while a datagram is waiting. It must `receive` at least one."""
+
+    lookup_ms: float
+    """How long a lookup takes."""
 
     def __init__(self, network: Network, random: Random) -> None:
         self.index = network.client_count
@@ -29,10 +36,9 @@ class Host:
         self._network = network
         self._scheduler = network.scheduler
         self._random = random
-        self._lookup_ms = network.servers.cluster.dns_ms
+        self.lookup_ms = network.servers.cluster.dns_ms
         self._inbox: deque[bytes] = deque()
-        # For the drivers that the simulation calls, which never `wait`.
-        self._on_readable: Callable[[], object] | None = None
+        self.on_readable = None
         self._read_is_due = False
 
     @property
@@ -66,7 +72,7 @@ class Host:
         nodes = [] if network.active(DnsFailure, self.index) else network.servers.nodes
         for change, _ in network.active(DnsChange, self.index):
             nodes = [node for node in nodes if node.index in change.replicas]
-        self._note(f"looks up the servers: {', '.join(node.name for node in nodes) or 'none'}")
+        self.note(f"looks up the servers: {', '.join(node.name for node in nodes) or 'none'}")
         return [node.endpoint for node in nodes]
 
     def sendto(self, data: bytes, address: tuple[Any, ...]) -> None:
@@ -82,39 +88,43 @@ class Host:
 
     def wait(self, until_ms: float | None = None) -> None:
         """Run the simulation until a datagram is waiting or `until_ms` has come, like `poll`."""
-        self._scheduler.run(inf if until_ms is None else until_ms, lambda: self._inbox)
-        self._sit_out_stalls()
+        self.run_until(lambda: self._inbox, until_ms)
 
-    def _sit_out_stalls(self) -> None:
-        while (resumes_ms := self._resumes_ms()) > self.now_ms:
+    def run_until(self, done: Callable[[], object], until_ms: float | None = None) -> None:
+        """Run the simulation until `done()` is true or `until_ms` has come, and through a stall."""
+        self._scheduler.run(inf if until_ms is None else until_ms, done)
+        while (resumes_ms := self.resumes_ms) > self.now_ms:
             self._scheduler.run(resumes_ms)
 
-    def _resumes_ms(self) -> float:
+    @property
+    def resumes_ms(self) -> float:
+        """When the `Stall` that holds this host ends, or else now."""
         stalls = self._network.active(Stall, self.index)
         return max(end_ms for _, end_ms in stalls) if stalls else self.now_ms
 
-    def _at(self, at_ms: float, run: Callable[[], object]) -> Action:
-        """Run something of the client's at that time, or as soon as it is no longer stalled."""
+    def call_at(self, at_ms: float, run: Callable[[], object]) -> Callable[[], None]:
+        """Run something at that time, or once a stall has ended. Returns what cancels it."""
 
         def attempt() -> None:
-            if (resumes_ms := self._resumes_ms()) > self.now_ms:
+            if (resumes_ms := self.resumes_ms) > self.now_ms:
                 self._scheduler.at(resumes_ms, CLIENT, lambda: action.run and action.run())
             else:
                 run()
 
         action = self._scheduler.at(at_ms, CLIENT, attempt)
-        return action
+        return action.cancel
 
     def _deliver(self, data: bytes) -> None:
         self._inbox.append(data)
-        if self._on_readable and not self._read_is_due:
+        if self.on_readable and not self._read_is_due:
             self._read_is_due = True
-            self._at(self.now_ms, self._read)
+            self.call_at(self.now_ms, self._read)
 
     def _read(self) -> None:
         self._read_is_due = False
-        while self._inbox and self._on_readable:
-            self._on_readable()
+        while self._inbox and self.on_readable:
+            self.on_readable()
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """Add a line to the timeline."""
         self._network.note(self._name, text)

@@ -26,6 +26,7 @@ class Scheduler:
         self.now_ms = 0.0
         # For a run that follows an event loop: its clock, and who must hear of new actions.
         self.clock: Callable[[], float] | None = None
+        self.origin_ms = 0.0
         self.listeners: list[Callable[[float], None]] = []
         self._actions: list[tuple[float, int, int, Action]] = []
         self._tickets = count()
@@ -77,9 +78,50 @@ class Scheduler:
     def _count_step(self) -> None:
         self._steps += 1
         if self._steps > self._max_steps:
-            raise self._timeline._attach(
+            raise self._timeline.attach(
                 StepLimitExceeded(
                     f"the simulation is still going after {self._max_steps:,} steps, at "
                     f"{self.now_ms:,.0f} ms: look for an endless loop, or raise max_steps"
                 )
             )
+
+
+class Follower:
+    """Keeps a simulation level with an event loop. Get one from `Simulation.follow`.
+
+    `set_alarm(at_ms)` must have `on_alarm` called when `clock_ms()` reaches that time, in place of
+    any earlier alarm. All the followers of one simulation must be on one loop.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        clock_ms: Callable[[], float],
+        set_alarm: Callable[[float], None],
+    ) -> None:
+        if scheduler.clock is None:
+            origin_ms = scheduler.origin_ms = clock_ms() - scheduler.now_ms
+            scheduler.clock = lambda: round(clock_ms() - origin_ms, 6)
+        self._scheduler = scheduler
+        self._set_alarm = set_alarm
+        self._alarm_ms = inf
+        scheduler.listeners.append(self._wake_by)
+        self._wake_by(scheduler.next_ms)
+
+    def on_alarm(self) -> None:
+        scheduler = self._scheduler
+        # Rounding can leave the clock just short of the time that it woke us for.
+        scheduler.run(self._alarm_ms)
+        scheduler.catch_up()
+        self._alarm_ms = inf
+        self._wake_by(scheduler.next_ms)
+
+    def close(self) -> None:
+        self._scheduler.listeners.remove(self._wake_by)
+        if not self._scheduler.listeners:
+            self._scheduler.clock = None
+
+    def _wake_by(self, at_ms: float) -> None:
+        if at_ms < self._alarm_ms:
+            self._alarm_ms = at_ms
+            self._set_alarm(self._scheduler.origin_ms + at_ms)

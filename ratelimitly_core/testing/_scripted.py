@@ -9,7 +9,6 @@ from ..engine import ChangePort, Complete, Engine, Resolve, Send
 from ..limits import Guard, Limit
 from ._faults import require_time
 from ._host import Host
-from ._scheduler import Action
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +21,7 @@ class Call:
     latency_ms: float | None = None
     _handle: int = field(default=0, repr=False, init=False)
     _started_ms: float = field(default=0, repr=False, init=False)
-    _start: Action = field(repr=False, init=False)
+    _cancel_start: Callable[[], object] = field(default=bool, repr=False, init=False)
 
     @property
     def granted(self) -> bool:
@@ -39,9 +38,9 @@ class ScriptedClient:
         self.engine = engine
         self._host = host
         self._calls: dict[int, Call] = {}
-        self._timer = Action(bool)
+        self._cancel_timer: Callable[[], object] = bool
         self._timer_ms = inf
-        host._on_readable = self._read
+        host.on_readable = self._read
 
     @property
     def index(self) -> int:
@@ -72,7 +71,7 @@ class ScriptedClient:
 
     def cancel(self, call: Call, *, after_ms: float = 0) -> None:
         def cancel() -> None:
-            call._start.cancel()
+            call._cancel_start()
             if self._calls.get(call._handle) is call:
                 self.engine.cancel(call._handle)
                 del self._calls[call._handle]
@@ -80,8 +79,8 @@ class ScriptedClient:
 
         self._later(after_ms, cancel)
 
-    def _later(self, after_ms: float, run: Callable[[], None]) -> Action:
-        return self._host._at(self._host.now_ms + require_time("after_ms", after_ms), run)
+    def _later(self, after_ms: float, run: Callable[[], None]) -> Callable[[], None]:
+        return self._host.call_at(self._host.now_ms + require_time("after_ms", after_ms), run)
 
     def _begin(self, start: Callable[[float], int], after_ms: float) -> Call:
         def begin() -> None:
@@ -91,7 +90,7 @@ class ScriptedClient:
             self._pump()
 
         call = Call()
-        call._start = self._later(after_ms, begin)
+        call._cancel_start = self._later(after_ms, begin)
         return call
 
     def _read(self, then_tick: bool = False) -> None:
@@ -114,7 +113,7 @@ class ScriptedClient:
                 elif isinstance(event, Complete):
                     self._complete(event)
                 elif isinstance(event, Resolve):
-                    self._later(host._lookup_ms, self._look_up)
+                    self._later(host.lookup_ms, self._look_up)
                 elif isinstance(event, ChangePort):
                     engine.port_changed(True, now_ms=now_ms)
             if not engine.has_events:
@@ -122,9 +121,9 @@ class ScriptedClient:
         deadline_ms = engine.deadline_ms
         deadline_ms = inf if deadline_ms is None else deadline_ms
         if deadline_ms != self._timer_ms:
-            self._timer.cancel()
+            self._cancel_timer()
             self._timer_ms = deadline_ms
-            self._timer = host._at(deadline_ms, lambda: self._read(then_tick=True))
+            self._cancel_timer = host.call_at(deadline_ms, lambda: self._read(then_tick=True))
 
     def _send(self, send: Send) -> None:
         for endpoint in send.endpoints:

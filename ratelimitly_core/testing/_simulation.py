@@ -1,6 +1,6 @@
 """Real engines against model servers, in virtual time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from random import Random
 from typing import Any, Self
@@ -16,7 +16,7 @@ from ._cluster import Cluster, Servers
 from ._faults import DnsChange, Fault, require_time
 from ._host import Host
 from ._network import Network
-from ._scheduler import Scheduler
+from ._scheduler import Follower, Scheduler
 from ._scripted import ScriptedClient
 from ._timeline import Timeline
 
@@ -86,6 +86,10 @@ class Simulation:
         """Let `for_ms` of virtual time pass, or run until nothing is left to happen."""
         self._scheduler.run(inf if for_ms is None else self.now_ms + require_time("for_ms", for_ms))
 
+    def follow(self, clock_ms: Callable[[], float], set_alarm: Callable[[float], None]) -> Follower:
+        """Keep level with the virtual clock of an event loop, until the follower is closed."""
+        return Follower(self._scheduler, clock_ms, set_alarm)
+
     @property
     def now_ms(self) -> float:
         """Virtual time, from 0."""
@@ -140,7 +144,7 @@ class Simulation:
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self._timeline._attach(error)
+            self._timeline.attach(error)
             return
         self.run()
         for client in self._clients:

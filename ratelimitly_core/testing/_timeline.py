@@ -57,11 +57,11 @@ class Timeline:
             lines.insert(0, f"({self._total - len(lines):,} earlier entries are left out)")
         return "\n".join(lines)
 
-    def _attach(self, error: BaseException) -> BaseException:
+    def attach(self, error: BaseException) -> BaseException:
         """Have the end of the timeline printed under `error`'s traceback, once."""
         if not any(note.startswith(_NOTE_TITLE) for note in getattr(error, "__notes__", ())):
             error.add_note(_NOTE_TITLE + self._tail(_ENTRIES_IN_A_NOTE))
         return error
 
     def _violation(self, invariant: str, detail: str) -> BaseException:
-        return self._attach(InvariantViolation(invariant, detail))
+        return self.attach(InvariantViolation(invariant, detail))

@@ -13,6 +13,8 @@ _BACKOFF = 1.5
 _MAX_BACKOFF = 1e9
 # Tokens can return at any moment of a window, so backing off further would waste much of the rate.
 _MIN_TRIES_PER_WINDOW = 10
+# Clients that were granted together should not all return in the same instant.
+_JITTERED_MS = 100
 
 
 class Line(ABC):
@@ -123,6 +125,7 @@ class BucketLine(Line):
         self._own_grants = own_grants
         self._taken_by_others: float | None = None
         self._backoff = 1.0
+        self._slack_ms = 0.0
 
     def on_silence(self) -> None:
         super().on_silence()
@@ -140,6 +143,7 @@ class BucketLine(Line):
         if shortfall <= 0 or self.denial is None:
             return -inf
         returned_ms = self._own_grants.returned_by_ms(self._limit, shortfall, now_ms=now_ms)
+        returned_ms += self._slack_ms
         if self._taken_by_others and self._taken_by_others > 0:
             return min(returned_ms, self._poll_ms)
         return returned_ms
@@ -159,6 +163,7 @@ class BucketLine(Line):
             longest_ms = max(estimate_ms, self.window_ms / _MIN_TRIES_PER_WINDOW)
             pause_ms = min(max(estimate_ms, _MIN_PAUSE_MS) * self._backoff, longest_ms)
             self._denied(result, max(_MIN_PAUSE_MS, pause_ms) * stretch, now_ms)
+            self._slack_ms = (stretch - 1) * min(token_ms, _JITTERED_MS)
             if not self._asking:  # tries that overlapped count as one
                 self._backoff = min(self._backoff * _BACKOFF, _MAX_BACKOFF)
         else:

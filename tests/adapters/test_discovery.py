@@ -486,6 +486,7 @@ def leave_a_target_hanging(runtime, patched):
 
         monkey.patch_all()
     import importlib
+    import logging
     import os
     import time
 
@@ -494,6 +495,7 @@ def leave_a_target_hanging(runtime, patched):
     from ratelimitly._io import dns
     from ratelimitly.local import new_auth_key
 
+    logging.disable()
     dns._HURRY_SECONDS, dns._ADDRESS_SECONDS = 0.3, 1.5
     kind = importlib.import_module(f"ratelimitly.{runtime}").Client
     gevent.sleep(0.001)  # makes this thread's hub

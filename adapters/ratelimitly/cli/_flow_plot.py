@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
+
+from ratelimitly_core.flow import ScenarioReport
 
 from .._extras import needs_extra
 
@@ -12,9 +13,6 @@ with needs_extra("plot", "matplotlib"):
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
-
-if TYPE_CHECKING:
-    from ._flow import Results
 
 # Whole batches land in one interval or the next, which makes the raw goodput a comb.
 _POINTS_PER_MEAN = 4
@@ -29,7 +27,7 @@ def check_destination(path: str) -> None:
         raise ValueError(f"--plot names a folder that doesn't exist: {str(Path(path).parent)!r}.")
 
 
-def save_plot(results: Results, path: str) -> None:
+def save_plot(results: dict[str, dict[str, list[ScenarioReport]]], path: str) -> None:
     figure = Figure(figsize=(11, 0.6 + 2.9 * len(results)), layout="constrained")
     rows = figure.subplots(len(results), 2, squeeze=False)
     for (limit, goodput), (scenario, by_strategy) in zip(rows, results.items(), strict=True):

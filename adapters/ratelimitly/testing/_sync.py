@@ -1,12 +1,11 @@
 """The sync client on a simulated network."""
 
-from ratelimitly_core import Complete
-from ratelimitly_core.testing._faults import require_time
+from math import isfinite
 
-from .._driver import Start, SyncDriver
-from .._session import Session
-from .._sync import SyncBase
-from ._driver import SimulatedBase, SimulatedDriver
+from ratelimitly_core._checks import require_number
+
+from ..embedding import BaseSyncClient, SyncRuntime
+from ._host_runtime import OnHost, SimulatedBase
 
 
 class _Flag:
@@ -16,31 +15,27 @@ class _Flag:
         self.is_set = True
 
 
-class _SimulatedSyncDriver(SimulatedDriver, SyncDriver):
+class _SimulatedRuntime(OnHost, SyncRuntime):
     """To wait is to run the simulation."""
 
     def is_current(self) -> bool:
         return True
 
-    def call(self, start: Start) -> Complete:
-        self.host._sit_out_stalls()
-        outcomes: list[Complete] = []
-        handle = self.begin(start, outcomes.append)
-        try:
-            self.scheduler.run(done=lambda: outcomes)
-        finally:
-            self.cancel(handle)
-        return outcomes[0]
-
     def new_signal(self) -> _Flag:
         return _Flag()
 
-    def wait_for(self, signal: _Flag, seconds: float) -> None:
-        self.scheduler.run(self.now_ms() + seconds * 1000, lambda: signal.is_set)
-        self.host._sit_out_stalls()
+    def wait(self, signal: _Flag, seconds: float | None) -> None:
+        until_ms = None if seconds is None else self.now_ms() + seconds * 1000
+        self.host.run_until(lambda: signal.is_set, until_ms)
+
+    def can_wait(self) -> bool:
+        """Asked before each call, which a stall must hold up."""
+        if self.host.resumes_ms > self.host.now_ms:
+            self.host.run_until(lambda: True)
+        return True
 
 
-class SimulatedClient(SimulatedBase, SyncBase):
+class SimulatedClient(SimulatedBase, BaseSyncClient):
     """The blocking client's methods in virtual time, for one thread.
 
     Time passes only inside its calls, in `sleep`, and in `simulation.run`. Leaving its `with`
@@ -49,8 +44,9 @@ class SimulatedClient(SimulatedBase, SyncBase):
 
     def sleep(self, seconds: float) -> None:
         """What the code under test should call in place of `time.sleep`."""
-        self._simulation.run(require_time("seconds", seconds) * 1000)
-        self._host._sit_out_stalls()
+        if not isfinite(require_number("seconds", seconds, zero_allowed=True)):
+            raise ValueError("seconds must be finite")
+        self._host.run_until(bool, self._simulation.now_ms + seconds * 1000)
 
     def monotonic(self) -> float:
         """What the code under test should call in place of `time.monotonic`."""
@@ -62,5 +58,5 @@ class SimulatedClient(SimulatedBase, SyncBase):
         if error is None:
             self._assert_idle()
 
-    def _make_driver(self, session: Session) -> _SimulatedSyncDriver:
-        return _SimulatedSyncDriver(session, self._host)
+    def new_runtime(self) -> SyncRuntime:
+        return _SimulatedRuntime(self._host)

@@ -1,20 +1,19 @@
 """The trio client on a simulated network."""
 
-from collections.abc import Callable
-from math import inf
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from typing import Any
 
-from ratelimitly_core import Complete
-from ratelimitly_core.testing import Host
+from ratelimitly_core.testing import Host, Simulation
 
-from .._driver import Start
 from .._extras import needs_extra
-from .._session import Session
-from ._driver import SimulatedBase, SimulatedDriver
+from .._io.runtime import AsyncRuntime, Callback, Signal
+from ._host_runtime import OnHost, SimulatedBase
 
 with needs_extra("trio"):
     import trio
 
-    from .._trio_driver import TrioDriver
+    from .._runtimes.trio import TIMER_LATENESS_MS, TrioRuntime
     from ..trio import Client
 
 __all__ = ["SimulatedClient"]
@@ -22,77 +21,51 @@ __all__ = ["SimulatedClient"]
 _ROUNDING_MS = 1e-6
 
 
-class _TrioTime:
-    """Trio's clock, read as the simulation's time."""
+class _SimulatedTrioRuntime(OnHost, AsyncRuntime):
+    """A real trio runtime does the waiting, and its timer keeps the simulation level."""
 
-    def __init__(self, now_ms: float) -> None:
-        self._clock = trio.lowlevel.current_clock()
-        self._origin_s = self._clock.current_time() - now_ms / 1000
-
-    def __call__(self) -> float:
-        return round((self._clock.current_time() - self._origin_s) * 1000, 6)
-
-    def deadline_s(self, at_ms: float) -> float:
-        return self._origin_s + at_ms / 1000
-
-
-class _SimulatedTrioDriver(SimulatedDriver, TrioDriver):
-    """Its timer task keeps the simulation level with trio's clock."""
-
-    _time: _TrioTime
-
-    def __init__(self, session: Session, host: Host) -> None:
-        super().__init__(session, host)
-        self._pumping = False
-        self._wake_ms = inf
+    def __init__(self, simulation: Simulation, host: Host, in_step: Callable[[], bool]) -> None:
+        super().__init__(host)
+        self._simulation = simulation
+        self._in_step = in_step
+        self._trio = TrioRuntime()
+        self.busy_message = self._trio.busy_message
 
     def now_ms(self) -> float:
-        # A task can wake before the timer task does. A pump must not start another inside itself.
-        if not self._pumping:
-            self.scheduler.catch_up()
-        return self.scheduler.now_ms
+        # A task can wake before the timer does, so reading the simulation's time brings it level.
+        # But one of the driver's steps must not start another inside itself.
+        return self.host.now_ms if self._in_step() else self._simulation.now_ms
 
-    def pump(self, now_ms: float) -> None:
-        was_pumping, self._pumping = self._pumping, True
+    def new_signal(self) -> Signal:
+        return self._trio.new_signal()
+
+    async def wait(self, signal: Any, seconds: float | None) -> None:
         try:
-            super().pump(now_ms)
+            await self._trio.wait(signal, seconds)
         finally:
-            self._pumping = was_pumping
+            self.now_ms()
 
-    async def call(self, start: Start) -> Complete:
-        while (stalled_ms := self._stalled_ms()) > 0:
-            await trio.sleep((stalled_ms + _ROUNDING_MS) / 1000)
-        return await super().call(start)
+    async def before_call(self) -> None:
+        while (now_ms := self.now_ms()) < self.host.resumes_ms:
+            await trio.sleep((self.host.resumes_ms - now_ms + _ROUNDING_MS) / 1000)
+        await self._trio.before_call()
 
-    async def run(self, started: Callable[[], object]) -> None:
-        scheduler = self.scheduler
-        if not isinstance(scheduler.clock, _TrioTime):
-            scheduler.clock = _TrioTime(scheduler.now_ms)
-        self._time = scheduler.clock
-        scheduler.listeners.append(self._wake_by)
-        try:
-            await super().run(started)
-        finally:
-            scheduler.listeners.remove(self._wake_by)
-            if not scheduler.listeners:
-                scheduler.clock = None
+    def yield_to_others(self) -> Awaitable[None]:
+        return self._trio.yield_to_others()
 
-    async def _keep_time(self) -> None:
-        while True:
-            self._wake_ms = self.scheduler.next_ms
-            with trio.CancelScope(deadline=self._time.deadline_s(self._wake_ms)) as self._timer:
-                await trio.sleep_forever()
-            # Rounding can leave the clock just short of the time that it woke us for.
-            self.scheduler.run(max(self._wake_ms, self._time()))
+    def is_current(self) -> bool:
+        return self._trio.is_current()
 
-    def _wake_by(self, at_ms: float) -> None:
-        if at_ms < self._wake_ms:
-            self._wake_ms = at_ms
-            self._timer.deadline = self._time.deadline_s(at_ms)
+    def close(self) -> None:
+        super().close()
+        self._trio.close()
 
-    def _stalled_ms(self) -> float:
-        now_ms = self.now_ms()
-        return self.host._resumes_ms() - now_ms
+    async def run(self, started: Callback) -> None:
+        def set_alarm(at_ms: float) -> None:
+            self._trio.set_timer(at_ms - TIMER_LATENESS_MS, lambda: follower.on_alarm())
+
+        with closing(self._simulation.follow(self._trio.now_ms, set_alarm)) as follower:
+            await self._trio.run(started)
 
 
 class SimulatedClient(SimulatedBase, Client):
@@ -107,5 +80,12 @@ class SimulatedClient(SimulatedBase, Client):
         if error is None:
             self._assert_idle()
 
-    def _new_driver(self, session: Session) -> TrioDriver:
-        return _SimulatedTrioDriver(session, self._host)
+    def close(self) -> None:
+        _ = self._simulation.now_ms  # which brings it level
+        super().close()
+
+    def new_runtime(self) -> AsyncRuntime:
+        session = self._session
+        return _SimulatedTrioRuntime(
+            self._simulation, self._host, lambda: session.binding.link.in_step
+        )

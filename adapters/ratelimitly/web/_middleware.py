@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 from ratelimitly_core import ClientClosed, Decision, Denied, Guard, Limit, NoDecision
 from ratelimitly_core._checks import require_int, require_number
 
-from .._interfaces import AsyncClient, SyncClient
+from .._client.interfaces import AsyncClient, SyncClient
 from .._log import Throttle
 from ._request import DECISION_KEY, Request, quoted
 from ._response import Response, plain_response, rate_limit_headers, response_for

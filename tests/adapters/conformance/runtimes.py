@@ -4,11 +4,13 @@ Each imports its library only when it is made, since gevent has to patch first.
 """
 
 import importlib
+import runpy
 import select
 import signal
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from ratelimitly.testing.conformance import AsyncHarness, SyncHarness
 from ratelimitly.testing.conformance._awaited import as_async
@@ -141,6 +143,35 @@ class AsyncioWithoutAddReader(Asyncio):
         return loop
 
 
+class Twisted(Ours, AsyncHarness):
+    """The docs' example, which is built on the public runtime interface."""
+
+    def __init__(self):
+        from twisted.internet import defer, reactor, task, threads
+
+        self.defer, self.reactor, self.task, self.threads = defer, reactor, task, threads
+        example = Path(__file__).parents[3] / "docs" / "examples" / "runtime_twisted.py"
+        self.new_client = runpy.run_path(str(example))["Client"]
+        # A reactor can't restart, so one runs for all the scenarios.
+        threading.Thread(target=reactor.run, args=[False], daemon=True).start()
+
+    def run(self, coroutine):
+        return self.threads.blockingCallFromThread(self.reactor, self.start, coroutine)
+
+    def sleep(self, seconds):
+        return self.task.deferLater(self.reactor, seconds)
+
+    def start(self, coroutine):
+        return self.defer.Deferred.fromCoroutine(coroutine)
+
+    async def cancel_after(self, seconds, coroutine):
+        try:
+            await self.start(coroutine).addTimeout(seconds, self.reactor)
+        except self.defer.TimeoutError:
+            return True
+        return False
+
+
 class Trio(Ours, AsyncHarness):
     module = "ratelimitly.trio"
 
@@ -238,6 +269,7 @@ HARNESSES = {
     "trio": Trio,
     "anyio_asyncio": lambda: Anyio("asyncio"),
     "anyio_trio": lambda: Anyio("trio"),
+    "twisted": Twisted,
     "gevent": Gevent,
     "gevent_patched": Gevent,
     "blocking_patched": lambda: Gevent("ratelimitly.blocking"),

@@ -40,7 +40,7 @@ except AssertionError as error:
 
 
 def test_it_needs_no_pytest_and_says_what_it_expected_even_when_optimised():
-    assert run_python("-O", "-c", WITHOUT_PYTEST).splitlines() == ["[]", "expected 1, got 2"]
+    assert run_python("-O", "-c", WITHOUT_PYTEST).splitlines() == ["[]", "expected 1, got 3"]
 
 
 def test_scenarios_can_share_one_loop_that_never_restarts():

@@ -42,5 +42,5 @@ def test_the_installed_plugin_serves_a_users_project(tmp_path):
 def test_loading_the_plugin_loads_no_client():
     program = "import sys, ratelimitly._pytest_plugin; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    heavy = {"cryptography", "dns", "hypothesis", "ratelimitly._driver", "ratelimitly.local"}
+    heavy = {"cryptography", "dns", "hypothesis", "ratelimitly._io.driver", "ratelimitly.local"}
     assert "pytest" in loaded and not heavy & loaded

@@ -13,7 +13,7 @@ from ratelimitly_core import (
     ServiceLatencyReport,
     Statistics,
 )
-from ratelimitly_core.wire._client import Guards, Label, Resources
+from ratelimitly_core.engine import Guards, Label, Resources
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

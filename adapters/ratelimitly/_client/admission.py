@@ -5,25 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from ratelimitly_core import Decision, Denied, Guard, Limit
 
-from ._base import BaseClient, split
-
-if TYPE_CHECKING:
-    from ._async import AsyncBase  # noqa: F401 - named in a base class below
-    from ._sync import SyncBase  # noqa: F401
+from .base import split
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_Client = TypeVar("_Client", bound=BaseClient[Any])
 
 
-class _Block(Generic[_Client]):
+class _Block:
     def __init__(
         self,
-        client: _Client,
+        client: Any,
         items: tuple[Limit | Guard, ...],
         label: str | None,
         timeout: float | None,
@@ -34,6 +29,8 @@ class _Block(Generic[_Client]):
         self._label = label
         self._timeout = timeout
         self._used = False
+        self._now_ms: Callable[[], float] = float
+        self._started_ms = 0.0
 
     def _copy(self) -> Self:
         return type(self)(self._client, self._items, self._label, self._timeout)
@@ -46,7 +43,7 @@ class _Block(Generic[_Client]):
     def _start(self, decision: Decision) -> Decision:
         if not decision:
             raise Denied(decision)
-        self._now_ms = self._client._driver().now_ms
+        self._now_ms = self._client._link().now_ms
         self._started_ms = self._now_ms()
         return decision
 
@@ -55,7 +52,7 @@ class _Block(Generic[_Client]):
             self._client._report_work(self._guards, self._now_ms() - self._started_ms, failed)
 
 
-class Admission(_Block["SyncBase"]):
+class Admission(_Block):
     def __enter__(self) -> Decision:
         self._claim()
         decision = self._client.check(*self._items, label=self._label, timeout=self._timeout)
@@ -66,7 +63,7 @@ class Admission(_Block["SyncBase"]):
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         _refuse_generator(function)
-        if inspect.iscoroutinefunction(function):
+        if _is_async(function):
             raise TypeError("a sync client's admit() would block the loop: use an async client")
 
         @functools.wraps(function)
@@ -77,7 +74,7 @@ class Admission(_Block["SyncBase"]):
         return admitted
 
 
-class AsyncAdmission(_Block["AsyncBase"]):
+class AsyncAdmission(_Block):
     async def __aenter__(self) -> Decision:
         self._claim()
         decision = await self._client.check(*self._items, label=self._label, timeout=self._timeout)
@@ -90,9 +87,7 @@ class AsyncAdmission(_Block["AsyncBase"]):
         self, function: Callable[_Arguments, Awaitable[_Result]]
     ) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
         _refuse_generator(function)
-        if not (
-            inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)  # type: ignore[operator]
-        ):
+        if not _is_async(function):
             raise TypeError("an async client's admit() decorates `async def` functions only")
 
         @functools.wraps(function)
@@ -104,6 +99,19 @@ class AsyncAdmission(_Block["AsyncBase"]):
         return admitted
 
 
-def _refuse_generator(function: object) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+def _is_async(function: Any) -> bool:
+    return _is_or_calls(inspect.iscoroutinefunction, function)
+
+
+def _refuse_generator(function: Any) -> None:
+    if _is_or_calls(inspect.isgeneratorfunction, function) or _is_or_calls(
+        inspect.isasyncgenfunction, function
+    ):
         raise TypeError("admit() can't time a generator from outside: use it as a block within")
+
+
+def _is_or_calls(is_kind: Callable[[object], bool], function: Any) -> bool:
+    """An object runs its class's `__call__`, and a class only makes an instance."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return is_kind(function) or (callable(function) and is_kind(type(function).__call__))

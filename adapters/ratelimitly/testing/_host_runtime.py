@@ -1,18 +1,16 @@
-"""The real driver on a simulated host, and the construction that both simulated clients share."""
+"""A runtime's I/O on a simulated host, and the construction that the simulated clients share."""
 
 import socket
-from collections.abc import Callable
 from functools import lru_cache
 from textwrap import shorten
 from typing import Any, cast
 
-from ratelimitly_core import RequestPolicy, encode_auth_key
+from ratelimitly_core import AuthKeyInfo, RequestPolicy, encode_auth_key
 from ratelimitly_core.testing import CheckedEngine, Host, Simulation
-from ratelimitly_core.testing._scheduler import Action
 
-from .._base import BaseClient
-from .._driver import Driver
-from .._session import Session
+from .._client.base import OwnClient
+from .._io.runtime import Callback, Runtime
+from .._io.settings import Sources
 
 _RECEIVE_BUFFER_SIZE = 4 << 20
 _SUPPLIED_BY_THE_SIMULATION = ("auth_key", "resolver", "dns_server", "clock_ms", "socket_factory")
@@ -42,56 +40,60 @@ class _Socket:
     def getsockopt(self, level: int, option: int) -> int:
         return _RECEIVE_BUFFER_SIZE
 
+    def fileno(self) -> int:
+        return 0
+
     def _ignore(self, *arguments: object) -> None:
         pass
 
     setblocking = setsockopt = close = _ignore
 
 
-class SimulatedDriver(Driver):
-    """Its timer, reads and lookups are actions of the simulation."""
+class OnHost(Runtime):
+    """Its timer, reads and lookups are actions of the simulation. Subclasses add the waiting."""
 
-    batches_calls = False
-
-    def __init__(self, session: Session, host: Host) -> None:
+    def __init__(self, host: Host) -> None:
+        super().__init__()
         self.host = host
-        self.scheduler = host._scheduler
-        self._alarm = Action(bool)
+        self._cancel_timer: Callback = bool
         self._watched: socket.socket | None = None
-        super().__init__(session)
+        self._closed = False
 
     def now_ms(self) -> float:
-        return self.scheduler.now_ms
+        return self.host.now_ms
 
     def make_socket(self, family: int, kind: int) -> socket.socket:
         return cast(socket.socket, _Socket(self.host))
 
-    def watch(self, sock: socket.socket) -> None:
+    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         # A host has one inbox, so the newest socket reads for the ones that it has replaced.
         self._watched = sock
-        self.host._on_readable = lambda: self.on_readable(sock)
+        self.host.on_readable = on_readable
 
     def unwatch(self, sock: socket.socket) -> None:
         if sock is self._watched:
-            self.host._on_readable = None
+            self.host.on_readable = None
 
-    def arm(self, deadline_ms: float) -> None:
-        self._alarm.cancel()
-        self._alarm = self.host._at(deadline_ms, self.on_timer)
+    def set_timer(self, at_ms: float, on_due: Callback) -> None:
+        self._cancel_timer()
+        self._cancel_timer = self.host.call_at(at_ms, on_due)
 
-    def run_soon(self, callback: Callable[[], None]) -> None:
+    def call_soon(self, callback: Callback) -> None:
         # Else collecting a closed client would add a step to the run, at no fixed moment.
-        if not self.released:
-            self.host._at(self.scheduler.now_ms, callback)
+        if not self._closed:
+            self.host.call_at(self.host.now_ms, callback)
 
-    def run_in_worker(self, work: Callable[[], None]) -> None:
-        self.host._at(self.now_ms() + self.host._lookup_ms, work)
+    def run_in_worker(self, work: Callback) -> None:
+        self.host.call_at(self.host.now_ms + self.host.lookup_ms, work)
 
     def log(self, line: str) -> None:
-        self.host._note(f"logs: {shorten(line, 50, placeholder=' ...')}")
+        self.host.note(f"logs: {shorten(line, 50, placeholder=' ...')}")
+
+    def close(self) -> None:
+        self._closed = True
 
 
-class SimulatedBase(BaseClient[Any]):
+class SimulatedBase(OwnClient[Any]):
     def __init__(
         self,
         simulation: Simulation | None = None,
@@ -113,22 +115,21 @@ class SimulatedBase(BaseClient[Any]):
             clock_ms=host.unix_ms,
             **options,
         )
-        session = self._session
-        session.random_bytes = host.random_bytes
-        session.engine = host.make_engine(
-            policy, dns_srv=session.dns_srv, **session._engine_options
-        )
 
     @property
     def simulation(self) -> Simulation:
         """Where to inject faults, and to read the ledger and the timeline."""
         return self._simulation
 
+    def _sources(self, auth_info: AuthKeyInfo) -> Sources:
+        return Sources(self._host.make_engine, self._host.random_bytes)
+
     def _explain(self, error: object) -> None:
         if isinstance(error, Exception):
-            self._simulation.timeline._attach(error)
+            self._simulation.timeline.attach(error)
 
     def _assert_idle(self) -> None:
-        # Without a driver there was no call, and nobody takes the event that ends the close.
-        if self._session.driver and isinstance(self._session.engine, CheckedEngine):
-            self._session.engine.assert_idle()
+        # Without a link there was no call.
+        binding = self._session.binding
+        if binding.link and isinstance(binding.engine, CheckedEngine):
+            binding.engine.assert_idle()

@@ -1,0 +1,1 @@
+"""The methods that applications call, written once for sync and once for async."""

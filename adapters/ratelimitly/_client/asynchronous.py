@@ -1,0 +1,114 @@
+"""The methods of every async client. `AsyncClient` documents them."""
+
+from collections.abc import Awaitable, Iterable
+from typing import Self
+
+from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
+from ratelimitly_core.engine import Guards, Label, Resources
+
+from .._io.calls import Report, Request, warm_up
+from .._io.links import AsyncLink
+from .._io.lobby import Visit
+from .admission import AsyncAdmission
+from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .interfaces import AsyncClient
+
+
+class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
+    def _request(self, request: Request) -> Awaitable[Complete]:
+        """Every request for a decision passes through here."""
+        link = self._link()
+        return self._intercept(link, request) if self._interceptors else link.call(request)
+
+    async def _intercept(self, link: AsyncLink, request: Request) -> Complete:
+        passage = self._passage(link, request)
+        try:
+            if outcome := passage.enter():
+                await link.checkpoint()
+            else:
+                outcome = await link.call(request)
+            passage.leave(outcome)
+        except BaseException as error:
+            passage.leave(error)
+            raise
+        return outcome
+
+    async def check(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        rates, guards = split(limits)
+        timeout_ms = None if timeout is None else to_ms(timeout)
+        outcome = await self._request((rates, guards, label, timeout_ms))
+        return decision_from(outcome, rates, guards)
+
+    async def acquire(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        visit = self._visit(*split(limits), timeout)
+        try:
+            return await self._ask_in_turn(visit, label)
+        except BaseException:
+            visit.lobby.departed.append(visit)  # first, so that no second signal comes before
+            visit.lobby.tidy()
+            raise
+
+    async def _ask_in_turn(self, visit: Visit, label: str | None) -> Decision:
+        if visit.timeout_ms == 0:  # may be denied without asking, but must not starve the loop
+            await self._link().checkpoint()
+        while True:
+            while pause := visit.pause():
+                await self._link().runtime.wait(*pause)
+            outcome = await self._request(
+                (visit.limits, visit.guards, label, visit.request_timeout_ms)
+            )
+            if visit.is_granted(outcome):
+                return decision_from(outcome, visit.limits, visit.guards)
+
+    def admit(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> AsyncAdmission:
+        return AsyncAdmission(self, limits, label, timeout)
+
+    async def report(self, guard: Guard, latency_ms: float) -> bool:
+        return not (await self._link().call(report_of(guard, latency_ms))).status
+
+    async def warm_up(self) -> None:
+        outcome = await self._link().call(warm_up)
+        if outcome.status:
+            raise outcome.error()
+
+    async def check_rate_limit(
+        self,
+        resources: Resources | None = None,
+        guards: Guards | None = None,
+        metrics_label: Label = None,
+    ) -> tuple[int, RateLimitResult | None]:
+        try:
+            outcome = await self._request((listed(resources), listed(guards), metrics_label, None))
+        except (TypeError, ValueError) as error:
+            await self._link().checkpoint()
+            return self._refuse(error), None
+        return outcome.status, outcome.result
+
+    async def report_latency(self, reports: Iterable[ServiceLatencyReport]) -> int:
+        try:
+            return (await self._link().call(Report(listed(reports)))).status
+        except (TypeError, ValueError) as error:
+            await self._link().checkpoint()
+            return self._refuse(error)
+
+    async def aclose(self) -> None:
+        try:
+            if self._session.start_draining():
+                await self._link().drain()
+        finally:
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
+        if error_type is None:
+            await self.aclose()
+        else:
+            self.close()

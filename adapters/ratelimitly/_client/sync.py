@@ -1,0 +1,97 @@
+"""The methods of every sync client. `SyncClient` documents them."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
+from ratelimitly_core.engine import Guards, Label, Resources
+
+from .._io.calls import Report, Request, warm_up
+from .._io.links import SyncLink
+from .._io.lobby import Visit
+from .admission import Admission
+from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .interfaces import SyncClient
+
+
+class SyncMethods(BaseClient[SyncLink], SyncClient):
+    def _request(self, request: Request) -> Complete:
+        """Every request for a decision passes through here."""
+        link = self._link()
+        if not self._interceptors:
+            return link.call(request)
+        passage = self._passage(link, request)
+        try:
+            outcome = passage.enter() or link.call(request)
+            passage.leave(outcome)
+        except BaseException as error:
+            passage.leave(error)
+            raise
+        return outcome
+
+    def check(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        rates, guards = split(limits)
+        outcome = self._request((rates, guards, label, None if timeout is None else to_ms(timeout)))
+        return decision_from(outcome, rates, guards)
+
+    def acquire(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        visit = self._visit(*split(limits), timeout)
+        try:
+            return self._ask_in_turn(visit, label)
+        except BaseException:
+            visit.lobby.departed.append(visit)  # first, so that no second signal comes before
+            visit.lobby.tidy()
+            raise
+
+    def _ask_in_turn(self, visit: Visit, label: str | None) -> Decision:
+        while True:
+            while pause := visit.pause():
+                self._link().sleep(*pause)
+            outcome = self._request((visit.limits, visit.guards, label, visit.request_timeout_ms))
+            if visit.is_granted(outcome):
+                return decision_from(outcome, visit.limits, visit.guards)
+
+    def admit(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Admission:
+        return Admission(self, limits, label, timeout)
+
+    def report(self, guard: Guard, latency_ms: float) -> bool:
+        return not self._link().call(report_of(guard, latency_ms)).status
+
+    def warm_up(self) -> None:
+        outcome = self._link().call(warm_up)
+        if outcome.status:
+            raise outcome.error()
+
+    def check_rate_limit(
+        self,
+        resources: Resources | None = None,
+        guards: Guards | None = None,
+        metrics_label: Label = None,
+    ) -> tuple[int, RateLimitResult | None]:
+        try:
+            outcome = self._request((listed(resources), listed(guards), metrics_label, None))
+        except (TypeError, ValueError) as error:
+            return self._refuse(error), None
+        return outcome.status, outcome.result
+
+    def report_latency(self, reports: Iterable[ServiceLatencyReport]) -> int:
+        try:
+            return self._link().call(Report(listed(reports))).status
+        except (TypeError, ValueError) as error:
+            return self._refuse(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        try:
+            if error_type is None and self._session.start_draining():
+                self._link().drain()
+        finally:
+            self.close()

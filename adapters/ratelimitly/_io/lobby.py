@@ -1,0 +1,199 @@
+"""The shell around the core's `WaitingRoom`: a clock, a lock, and a signal for each sleeper.
+
+Only the room's own pure code runs under the lock. If an exception cuts that short, or the lock is
+not to be had, nobody tries to mend the room: it is replaced, and its waiters enter the new one.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from ratelimitly_core import Complete, Denied, Guard, Limit
+from ratelimitly_core.waiting import Ask, GiveUp, Step, WaitingRoom
+
+from .calls import is_refusal
+from .runtime import Signal
+from .settings import Settings
+
+_Result = TypeVar("_Result")
+
+_LONGEST_SLEEP_MS = 3_600_000  # platforms refuse timeouts that are too long
+_LOCK_PATIENCE_SECONDS = 1.0
+
+
+class _Hall:
+    """One room, with all that is thrown away along with it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.room = WaitingRoom(random_bytes=settings.random_bytes)
+        # Reentrant only because such a lock knows its owner, and so is safe to try to release.
+        self.lock = threading.RLock()
+        self.sleepers: dict[int, Signal] = {}
+
+    def wake_all(self) -> None:
+        for _, signal in sorted(self.sleepers.copy().items()):
+            signal.set()
+
+
+class Lobby:
+    def __init__(
+        self, settings: Settings, now_ms: Callable[[], float], new_signal: Callable[[], Signal]
+    ) -> None:
+        self.departed: deque[Visit] = deque()
+        """Visits that an exception has ended. Append to it first, and then call `tidy`."""
+
+        self.hall = _Hall(settings)
+        self.closed = False
+        self.settings = settings
+        self.now_ms = now_ms
+        self.new_signal = new_signal
+        self.callers: dict[Hashable, Visit] = {}
+
+    def visit(
+        self,
+        caller: Hashable | None,
+        limits: list[Limit],
+        guards: list[Guard],
+        timeout_ms: float,
+    ) -> "Visit":
+        outer = self.callers.get(caller)
+        if outer is not None and outer not in self.departed:
+            # A signal handler or a finalizer must not wait behind the call that it interrupts.
+            return self.apart().visit(None, limits, guards, timeout_ms)
+        return Visit(self, caller, limits, guards, timeout_ms)
+
+    def apart(self) -> "Lobby":
+        """A lobby for one call alone."""
+        return Lobby(self.settings, self.now_ms, self.new_signal)
+
+    def close(self) -> None:
+        """Send every waiter to ask, and so to learn that the client is closed."""
+        self.closed = True
+        self.hall.wake_all()
+
+    def tidy(self) -> None:
+        self.in_room(lambda hall: None)
+
+    def in_room(self, action: Callable[[_Hall], _Result]) -> _Result:
+        while True:
+            hall = self.hall
+            try:
+                if not hall.lock.acquire(True, _LOCK_PATIENCE_SECONDS):
+                    self._replace(hall)
+                    continue
+                if hall is not self.hall:
+                    hall.lock.release()
+                    continue
+                while self.departed:
+                    self.departed[0].leave(hall)
+                    self.departed.popleft()
+                result = action(hall)
+                self._unlock(hall)
+                return result
+            except BaseException as error:
+                if is_refusal(error):
+                    self._unlock(hall)
+                else:
+                    self._replace(hall)
+                raise
+
+    def _unlock(self, hall: _Hall) -> None:
+        signals = [hall.sleepers.get(ticket) for ticket in hall.room.take_woken()]
+        hall.lock.release()
+        for signal in signals:
+            if signal is not None:
+                signal.set()
+
+    def _replace(self, hall: _Hall) -> None:
+        if hall is self.hall:
+            self.hall = _Hall(self.settings)
+        try:  # noqa: SIM105 - `suppress` is Python code, where another signal could land
+            hall.lock.release()
+        except RuntimeError:
+            pass  # it is not this thread's
+        hall.wake_all()
+
+
+class Visit:
+    """One `acquire` call."""
+
+    def __init__(
+        self,
+        lobby: Lobby,
+        caller: Hashable | None,
+        limits: list[Limit],
+        guards: list[Guard],
+        timeout_ms: float,
+    ) -> None:
+        self.lobby = lobby
+        self.request_timeout_ms: float | None = None
+        self._caller = caller
+        self.limits = limits
+        self.guards = guards
+        self.timeout_ms = timeout_ms
+        self._deadline_ms = lobby.now_ms() + timeout_ms
+        self._horizon_ms = lobby.settings.policy.calculate_horizon_ms()
+        self._hall: _Hall | None = None
+        self._ticket = 0
+        self._is_asking = False
+        self._got_no_decision = False
+
+    def pause(self) -> tuple[Signal, float] | None:
+        """What to sleep on and for how many seconds, or `None` to ask now. May raise `Denied`."""
+        lobby = self.lobby
+        if self._caller is not None:
+            lobby.callers[self._caller] = self
+        hall, step = lobby.in_room(self._next_step)
+        if isinstance(step, GiveUp):
+            raise Denied(step.denial)
+        if isinstance(step, Ask):
+            self.request_timeout_ms = step.timeout_ms
+            return None
+        if lobby.closed:
+            return None
+        # A microsecond more, so that rounding can't leave a virtual clock just short of it.
+        pause_ms = min(max(0, step.until_ms - lobby.now_ms()) + 0.001, _LONGEST_SLEEP_MS)
+        return hall.sleepers[self._ticket], pause_ms / 1000 if hall is lobby.hall else 0
+
+    def is_granted(self, outcome: Complete) -> bool:
+        """Take note of the request's outcome. Raises `NoDecision` if it has none."""
+        result = outcome.result
+        if result is None:
+            self._got_no_decision = True
+            raise outcome.error()
+
+        def note(hall: _Hall) -> None:
+            if hall is self._hall and self._is_asking:
+                self._is_asking = False
+                hall.room.decided(self._ticket, result, now_ms=self.lobby.now_ms())
+            if result.success:
+                self.leave(hall)
+
+        self.lobby.in_room(note)
+        return result.success
+
+    def leave(self, hall: _Hall) -> None:
+        if hall is self._hall:
+            hall.room.leave(self._ticket, no_decision=self._got_no_decision)
+            hall.sleepers.pop(self._ticket, None)
+        if self.lobby.callers.get(self._caller) is self:
+            del self.lobby.callers[self._caller]
+
+    def _next_step(self, hall: _Hall) -> tuple[_Hall, Step]:
+        now_ms = self.lobby.now_ms()
+        if hall is not self._hall:
+            left_ms = self.timeout_ms if self._hall is None else self._deadline_ms - now_ms
+            self._ticket = hall.room.enter(
+                self.limits,
+                self.guards,
+                now_ms=now_ms,
+                horizon_ms=self._horizon_ms,
+                timeout_ms=max(0, left_ms),
+            )
+            self._hall = hall
+        step = hall.room.next_step(self._ticket, now_ms=now_ms)
+        self._is_asking = isinstance(step, Ask)
+        if not self._is_asking:
+            hall.sleepers[self._ticket] = self.lobby.new_signal()
+        return hall, step

@@ -1,0 +1,91 @@
+"""A client's settings, which it keeps for life, and the engines and lookups made from them."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ratelimitly_core import (
+    AuthKeyInfo,
+    Engine,
+    RequestPolicy,
+    ServerEndpoint,
+    default_request_policy,
+)
+
+from .. import _install  # noqa: F401 - warns even when the official package has our __init__
+from .dns import Lookup, LookupFailed, look_up, parse_dns_server
+from .sockets import SocketFactory
+
+Resolver = Callable[[str], Iterable[ServerEndpoint]]
+
+_FITS_ANY_KEY = default_request_policy(unit_ms=1)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where engines and randomness come from. A simulation has its own."""
+
+    new_engine: Callable[..., Engine]
+    random_bytes: Callable[[int], bytes]
+
+    @classmethod
+    def real(cls, auth_info: AuthKeyInfo) -> "Sources":
+        return cls(partial(Engine, auth_info, random_bytes=os.urandom), os.urandom)
+
+
+class Settings:
+    def __init__(
+        self,
+        auth_info: AuthKeyInfo,
+        dns_srv: str | None,
+        policy: RequestPolicy | None,
+        sources: Sources,
+        *,
+        resolver: Resolver | None,
+        dns_server: str | None,
+        socket_factory: SocketFactory | None,
+        clock_ms: Callable[[], float] | None,
+        **engine_options: Any,
+    ) -> None:
+        if not isinstance(dns_srv, str | None):
+            raise TypeError(f"dns_srv must be a domain name, not {type(dns_srv).__name__}")
+        for name, text in (("dns_srv", dns_srv), ("dns_server", dns_server)):
+            if isinstance(text, str) and text.lower().startswith(("rl-aes1", "rl-cookie1")):
+                raise ValueError(f"{name} holds an API key: pass the key as auth_key")
+        functions = {"resolver": resolver, "socket_factory": socket_factory, "clock_ms": clock_ms}
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+        if dns_server is not None:
+            parse_dns_server(dns_server)
+        self.auth_info = auth_info
+        self.dns_srv = dns_srv or auth_info.default_dns_srv
+        self.policy = default_request_policy() if policy is None else policy
+        self.socket_factory = socket_factory
+        self.random_bytes = sources.random_bytes
+        self.engine_options = {"unix_ms": clock_ms or _wall_clock_ms, **engine_options}
+        self._new_engine = sources.new_engine
+        self._resolver = resolver
+        self._dns_server = dns_server
+
+    def new_engine(self, policy: RequestPolicy = _FITS_ANY_KEY, **changes: Any) -> Engine:
+        """Drivers assign the client's policy later, so that an unfit one fails call by call."""
+        return self._new_engine(policy, dns_srv=self.dns_srv, **self.engine_options | changes)
+
+    def find_servers(self) -> Lookup | Exception:
+        """The blocking lookup. It never raises, which would end lookups for good."""
+        try:
+            if self._resolver is not None:
+                return Lookup(list(self._resolver(self.dns_srv)))
+            return look_up(self.dns_srv, self._dns_server)
+        except Exception as error:
+            return error
+        except BaseException as error:
+            return LookupFailed(f"the resolver raised {error!r}")
+
+
+def _wall_clock_ms() -> int:
+    return time.time_ns() // 1_000_000

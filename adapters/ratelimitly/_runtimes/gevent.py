@@ -1,0 +1,192 @@
+"""gevent's primitives, which work with or without monkey-patching: hub watchers and a `Waiter`."""
+
+import os
+import select
+import socket
+import sys
+from collections.abc import Generator
+from math import inf
+from typing import Any
+
+import gevent
+import gevent.hub
+from gevent.monkey import get_original
+
+from ratelimitly_core.engine import is_interrupt
+
+from .._io.runtime import Callback, SyncRuntime
+from .._io.threads import Latch
+from .polling import PollingRuntime
+
+_READ = 1
+
+
+class _Signal:
+    __slots__ = ("loop", "waiter")
+
+    def __init__(self, hub: Any) -> None:
+        self.loop = hub.loop
+        self.waiter: gevent.hub.Waiter[None] = gevent.hub.Waiter(hub)
+
+    def set(self) -> None:
+        # Through the hub, so that no caller's code runs in the middle of a step.
+        self.loop.run_callback(self.waiter.switch, None)
+
+
+class _NativeIO(SyncRuntime):
+    def make_socket(self, family: int, kind: int) -> socket.socket:
+        sock: socket.socket = get_original("socket", "socket")(family, kind)
+        return sock
+
+    def run_in_worker(self, work: Callback) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                gevent.get_hub().destroy()  # this thread's own, which patched sockets make
+
+        # A native thread even when patched. The hub's pool may be full, or lost to a fork.
+        get_original("_thread", "start_new_thread")(run, ())
+
+
+class _SpareRuntime(_NativeIO, PollingRuntime):
+    """Blocks the whole thread, the hub included, for as long as its one call takes."""
+
+    def __init__(self) -> None:
+        poll = get_original("select", "poll")() if hasattr(select, "poll") else None
+        super().__init__(poll, Latch(get_original("_thread", "allocate_lock")))
+
+    def log(self, line: str) -> None:
+        gevent.spawn(super().log, line)
+
+
+class GeventRuntime(_NativeIO):
+    batches_calls = True
+    busy_message = "this client is in use on another thread's hub: make one for each"
+
+    def __init__(self, on_fork: Callback) -> None:
+        super().__init__()
+        self._hub: Any = gevent.get_hub()
+        self._loop: Any = self._hub.loop
+        self._pid = os.getpid()
+        self._on_fork = on_fork
+        self._timer: Any = None
+        self._watchers: dict[socket.socket, Any] = {}
+        self._log_lines: list[str] = []
+        self._lookups = 0
+        self._awaiting_lookup = self._loop.async_()
+        runner = self._run_callbacks()
+        next(runner)
+        self._in_hub = runner.send
+
+    def _run_callbacks(self) -> Generator[None, Callback, None]:
+        """Sends the exception of a signal handler that ran in the hub to the main greenlet.
+
+        It is a generator so that it starts inside its `try`. A function can be interrupted on its
+        way in, and gevent would then only print the exception, and stop the watcher.
+        """
+        callback: Callback = bool
+        while True:
+            try:
+                callback = bool  # Python 3.14 misses a `try` that begins with its loop
+                while True:
+                    callback = yield
+                    # In a forked child, watchers would go on to take the parent's replies.
+                    (callback if self._pid == os.getpid() else self._on_fork)()
+                    callback = bool
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                if is_interrupt(error):
+                    self._loop.run_callback(self._in_hub, callback)  # each is safe to repeat
+                self._hub.handle_error(None if is_interrupt(error) else self, *sys.exc_info())
+
+    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
+        watcher = self._watchers[sock] = self._loop.io(sock.fileno(), _READ, ref=False)
+        watcher.start(self._in_hub, on_readable)
+
+    def unwatch(self, sock: socket.socket) -> None:
+        if watcher := self._watchers.get(sock):
+            watcher.stop()
+            del self._watchers[sock]
+            watcher.close()
+
+    def set_timer(self, at_ms: float, on_due: Callback) -> None:
+        if (timer := self._timer) is not None:
+            timer.stop()
+            self._timer = None
+            timer.close()
+        if at_ms < inf:
+            self._timer = self._loop.timer(max(0, at_ms - self.now_ms()) / 1000)
+            # The loop's cached time may be old, which would fire the timer early.
+            self._timer.start(self._in_hub, on_due, update=True)
+
+    def call_soon(self, callback: Callback) -> None:
+        if self._hub.loop is not None:
+            self._loop.run_callback_threadsafe(self._in_hub, callback)
+
+    def new_signal(self) -> _Signal:
+        return _Signal(self._hub)
+
+    def wait(self, signal: _Signal, seconds: float | None) -> None:
+        if seconds is None:
+            signal.waiter.get()
+        else:
+            with self._loop.timer(seconds) as timer:
+                timer.start(signal.waiter.switch, None, update=True)
+                try:
+                    signal.waiter.get()
+                finally:
+                    timer.stop()
+        if self._log_lines:
+            self._write_log()  # or a program that ends with this call would lose them
+
+    def log(self, line: str) -> None:
+        self._log_lines.append(line)
+        if self.can_wait():
+            self._write_log()
+        else:  # handlers may wait, which the hub must not
+            gevent.spawn(self._write_log)
+
+    def _write_log(self) -> None:
+        while self._log_lines:
+            super().log(self._log_lines.pop(0))
+
+    def run_in_worker(self, work: Callback) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self.call_soon(self._end_lookup)
+
+        # The hub doesn't know of the thread, and would give up if it had nothing else to wait for.
+        self._lookups += 1
+        self._awaiting_lookup.start(bool)
+        super().run_in_worker(run)
+
+    def _end_lookup(self) -> None:
+        self._lookups = max(0, self._lookups - 1)
+        if not self._lookups:
+            self._awaiting_lookup.stop()
+
+    def close(self) -> None:
+        self._awaiting_lookup.stop()
+
+    def is_current(self) -> bool:
+        return gevent.get_hub() is self._hub
+
+    def is_running(self) -> bool:
+        return not self._hub.dead
+
+    def current_caller(self) -> object:
+        return gevent.getcurrent()
+
+    def can_wait(self) -> bool:
+        return gevent.getcurrent() is not self._hub
+
+    def new_spare(self) -> SyncRuntime:
+        return _SpareRuntime()
+
+    def after_fork(self) -> bool:
+        self._loop.reinit()  # in case the fork was not gevent's own
+        return True

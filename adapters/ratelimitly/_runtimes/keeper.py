@@ -1,0 +1,161 @@
+"""The blocking client's background thread, for work that no caller's own thread can do.
+
+It runs one driver for many calls, as an event loop would: those that find every lane taken, and
+reports that wait to leave in a batch. Python runs no signal handler on it. Callers only append a
+job and sleep at a latch, so whatever interrupts them leaves nothing half-done here.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from ratelimitly_core import Complete
+from ratelimitly_core.engine import is_interrupt
+
+from .._io.calls import Call, Start
+from .._io.driver import Driver
+from .._io.threads import Latch, start_thread
+from .polling import Bell, PollingRuntime
+
+_LINGER_MS = 1000
+_ERRAND_SECONDS = 1.0
+_NAP_SECONDS = 60.0
+
+
+class NoThread(RuntimeError):
+    """The keeper's thread could not be started, and the call has not begun."""
+
+
+class Keeper:
+    def __init__(
+        self, driver: Driver[PollingRuntime], name: str, when_idle: Callable[[], None]
+    ) -> None:
+        self.driver = driver
+        self._name = name
+        self._when_idle = when_idle
+        self._jobs: deque[Callable[[], object]] = deque()
+        # The thread that enters itself here has the job. Any other that was started ends at once.
+        self._role: dict[str, int] = {}
+        self._bell = Bell()
+        driver.runtime.listen(self._bell, self._bell.silence)
+
+    def is_this_thread(self) -> bool:
+        return self._role.get("keeper") == threading.get_ident()
+
+    def is_at_work(self) -> bool:
+        return bool(self._role or self._jobs)
+
+    def call(self, start: Start) -> Complete:
+        latch = Latch()
+        call = Call(latch)
+        refusals: list[Exception] = []
+        job = partial(self._begin, start, call, self.driver.runtime.now_ms(), refusals)
+        try:
+            self._hand_in(job)
+            while call.outcome is None and not refusals:
+                latch.wait(_NAP_SECONDS)
+        except NoThread:
+            raise
+        except BaseException:
+            self._do(partial(self.driver.cancel, call), wait=True)
+            raise
+        if call.outcome is None:
+            raise refusals.pop()
+        return call.outcome
+
+    def post(self, start: Start) -> None:
+        self._hand_in(partial(self._begin, start, Call(None), self.driver.runtime.now_ms(), []))
+
+    def wake(self) -> None:
+        """The lookup has ended."""
+        self.driver.runtime.call_soon(self.driver.tick)
+        self._bell.ring()
+
+    def abort(self, *, wait: bool) -> None:
+        self._do(self._abort, wait=wait)
+
+    def close_bell(self) -> None:
+        self._bell.close()
+
+    def _abort(self) -> None:
+        self.driver.abort()
+        self._bell.close()
+
+    def _do(self, job: Callable[[], object], *, wait: bool) -> None:
+        """Have a job done even if no thread can start, and perhaps wait a moment for it."""
+        done = Latch()
+        self._jobs.extend((job, done.set))
+        try:
+            self._rouse()
+        except NoThread:
+            self._keep()
+        if wait and not self.is_this_thread():
+            done.wait(_ERRAND_SECONDS)
+
+    def _hand_in(self, job: Callable[[], object]) -> None:
+        self._jobs.append(job)
+        try:
+            self._rouse()
+        except NoThread:
+            try:
+                self._jobs.remove(job)
+            except ValueError:
+                return  # another caller had more luck with a thread
+            raise
+
+    def _rouse(self) -> None:
+        if self._role:
+            self.driver.runtime.call_soon(bool)
+            self._bell.ring()
+            return
+        try:
+            start_thread(self._keep, self._name)
+        except RuntimeError as error:
+            if is_interrupt(error):
+                raise
+            raise NoThread(error) from error
+
+    def _begin(self, start: Start, call: Call, called_ms: float, refusals: list[Exception]) -> None:
+        if call.outcome is not None or call.handle in self.driver.calls:
+            return  # the job is being repeated
+        if isinstance(start, tuple) and (timeout_ms := start[3]) is not None:
+            waited_ms = self.driver.runtime.now_ms() - called_ms
+            start = (*start[:3], max(timeout_ms - waited_ms, 1e-6))
+        try:
+            self.driver.begin(start, call)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            refusals.append(error)
+            if call.signal is not None:
+                call.signal.set()
+
+    def _keep(self) -> None:
+        thread = threading.get_ident()
+        # A job that comes in just as the work ends is seen by this loop's next turn.
+        while self._jobs and self._role.setdefault("keeper", thread) == thread:
+            try:
+                self._work()
+                self._role.clear()
+            except BaseException:  # under gevent this is a greenlet, where a handler can run
+                self._role.clear()
+                self._jobs.append(self.driver.tick)
+                self._rouse()
+                raise
+        self._when_idle()
+
+    def _work(self) -> None:
+        driver, runtime = self.driver, self.driver.runtime
+        busy_ms = runtime.now_ms()
+        while True:
+            while self._jobs:
+                self._jobs[0]()
+                self._jobs.popleft()
+            if driver.released:
+                return
+            if driver.calls or driver.engine.deadline_ms is not None:
+                busy_ms = runtime.now_ms()
+            elif runtime.now_ms() - busy_ms >= _LINGER_MS:
+                return
+            runtime.run_once(_LINGER_MS)

@@ -1,0 +1,148 @@
+"""A runtime without a loop: the thread that waits polls the sockets itself."""
+
+import select
+import socket
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any
+
+from ratelimitly_core.engine import is_interrupt
+
+from .._io.runtime import Callback, SyncRuntime
+from .._io.threads import Latch
+
+_LONGEST_POLL_MS = 60_000.0
+
+
+class Bell:
+    """A descriptor that any thread can make readable, to end another's poll."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.descriptor = self._reader.fileno()
+
+    def ring(self) -> None:
+        _unless_refused(self._writer.send, b"\0")  # it is full and so rings anyway, or closed
+
+    def silence(self) -> None:
+        _unless_refused(self._reader.recv, 4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+def _unless_refused(call: Callable[[Any], object], argument: object) -> None:
+    try:
+        call(argument)
+    except OSError as error:
+        if is_interrupt(error):
+            raise
+
+
+class _Select:
+    """`select.poll` for Windows. Elsewhere `select` would fail on descriptors over 1023."""
+
+    def __init__(self) -> None:
+        self._descriptors: set[int] = set()
+
+    def register(self, descriptor: int, flags: int) -> None:
+        self._descriptors.add(descriptor)
+
+    def unregister(self, descriptor: int) -> None:
+        self._descriptors.remove(descriptor)
+
+    def poll(self, timeout_ms: float) -> list[tuple[int, int]]:
+        ready = select.select(list(self._descriptors), [], [], timeout_ms / 1000)[0]
+        return [(descriptor, 0) for descriptor in ready]
+
+
+def new_poll() -> Any:
+    return select.poll() if hasattr(select, "poll") else _Select()
+
+
+READABLE = getattr(select, "POLLIN", 1)
+
+
+class _Flag:
+    is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+
+
+class PollingRuntime(SyncRuntime):
+    """One thread at a time waits in it.
+
+    With no socket to watch, as during the first lookup, that thread sleeps at a latch which
+    `call_soon` sets. Otherwise only a bell can end its poll early.
+    """
+
+    def __init__(self, poll: Any = None, latch: Latch | None = None) -> None:
+        super().__init__()
+        self._poll = poll or new_poll()
+        self._latch = latch or Latch()
+        self._watched: dict[int, Callback] = {}
+        self._bells: dict[int, Callback] = {}
+        self._soon: dict[Callback, None] = {}
+        self._timer_ms = inf
+        self._on_due: Callback = bool
+
+    def listen(self, bell: Bell, on_ring: Callback) -> None:
+        self._bells[bell.descriptor] = on_ring
+        self._poll.register(bell.descriptor, READABLE)
+
+    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
+        self._watched[sock.fileno()] = on_readable
+        self._poll.register(sock.fileno(), READABLE)
+
+    def unwatch(self, sock: socket.socket) -> None:
+        try:
+            self._poll.unregister(sock.fileno())
+        except KeyError as error:
+            if is_interrupt(error):
+                raise
+        self._watched.pop(sock.fileno(), None)
+
+    def set_timer(self, at_ms: float, on_due: Callback) -> None:
+        self._on_due = on_due
+        self._timer_ms = at_ms
+
+    def call_soon(self, callback: Callback) -> None:
+        self._soon[callback] = None
+        self._latch.set()
+
+    def new_signal(self) -> _Flag:
+        return _Flag()
+
+    def wait(self, signal: _Flag, seconds: float | None) -> None:
+        if seconds is None:
+            while not signal.is_set:
+                self.run_once(_LONGEST_POLL_MS)
+            return
+        until_ms = self.now_ms() + seconds * 1000
+        while not signal.is_set and (left_ms := until_ms - self.now_ms()) > 0:
+            self.run_once(min(left_ms, _LONGEST_POLL_MS))
+
+    def run_once(self, longest_ms: float) -> None:
+        if self._soon:
+            for callback in list(self._soon):
+                del self._soon[callback]
+                callback()
+            return
+        timeout_ms = self._timer_ms - monotonic() * 1000
+        if timeout_ms <= 0:
+            self._timer_ms = inf
+            self._on_due()
+            return
+        if timeout_ms > longest_ms:
+            timeout_ms = longest_ms
+        if not self._watched:
+            self._latch.wait(timeout_ms / 1000)
+            return
+        for descriptor, _ in self._poll.poll(timeout_ms):
+            if on_readable := self._watched.get(descriptor) or self._bells.get(descriptor):
+                on_readable()

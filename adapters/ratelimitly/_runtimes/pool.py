@@ -1,0 +1,319 @@
+"""How threads share the blocking client, with no lock.
+
+A call borrows a lane, which is a driver with an engine and a socket of its own, and runs in it
+alone. So nothing that happens to one caller can touch another: not an exception from a signal
+handler, not a nested call, and not a long wait for the GIL. The lanes' engines share their
+servers and their one lookup.
+
+There are few lanes. Callers that find none free go to the keeper, whose one engine has the rest of
+`max_in_flight` and the queue. A call that the keeper or the lookup would have to wait for, because
+it was made on their own thread, gets an engine for itself alone.
+"""
+
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ratelimitly_core import (
+    RCLIENT_ERR_IO,
+    Complete,
+    Engine,
+    Guard,
+    Limit,
+    Statistics,
+    steering_ports,
+)
+from ratelimitly_core.engine import is_interrupt
+
+from .._io.calls import Report, Start, close_gracefully
+from .._io.driver import Driver
+from .._io.links import SyncLink, call_and_wait, call_aside
+from .._io.lobby import Lobby, Visit
+from .._io.lookups import Found, Lookups, tell_engine
+from .._io.settings import Settings
+from .._io.sockets import Ports
+from .._io.threads import Latch
+from .._io.totals import Totals
+from .._log import Throttle, logger
+from .keeper import Keeper, NoThread
+from .polling import Bell, PollingRuntime
+
+_MAX_LANES = 32
+_DRAIN_POLL_SECONDS = 0.002
+# A waiter looks up this often, in case the one ahead was interrupted even in its leaving.
+_LONGEST_SLEEP_SECONDS = 1.0
+
+# A list, so that it is one call's own, which holds the id of that call's thread.
+_Borrower = list[int]
+
+
+class _SteeredPorts(Ports):
+    """Steering makes every lane reopen its socket, so all lanes bind in the steering range."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._random_bytes = settings.random_bytes
+
+    def first_choices(self) -> Iterable[int]:
+        return steering_ports(0xC000 | int.from_bytes(self._random_bytes(2)))
+
+
+class _PooledRuntime(PollingRuntime):
+    def __init__(self, log_lines: deque[str]) -> None:
+        super().__init__()
+        self._log_lines = log_lines
+
+    def log(self, line: str) -> None:
+        self._log_lines.append(line)
+
+
+class _Lane:
+    def __init__(self, driver: Driver[PollingRuntime], port_changes: int) -> None:
+        self.driver = driver
+        self.port_changes = port_changes
+        self.borrower: dict[None, _Borrower] = {}
+
+
+class Pool(SyncLink):
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        options = settings.engine_options
+        self._settings = settings
+        self._engine = engine  # it makes no calls, and only hears of lookups
+        self._size = min(_MAX_LANES, options["max_in_flight"] // 4)
+        self._batches_reports = options["report_delay_ms"] > 0
+        self._socket_class = socket.socket
+        self._lanes: dict[int, _Lane] = {}
+        self._keepers: dict[None, Keeper] = {}
+        self._closing_bells: dict[None, Bell] = {}
+        self._closed = False
+        self._has_servers = bool(engine.endpoints)
+        self._log_lines: deque[str] = deque()
+        self._throttle = Throttle()
+        self._ports = _SteeredPorts(settings) if options["steering"] else Ports()
+        runtime = PollingRuntime()
+        self._lookups = Lookups(settings, runtime.run_in_worker, self._use_lookup)
+        self._lobby = Lobby(settings, runtime.now_ms, Latch)
+        self._detours = Totals()
+        self.now_ms = runtime.now_ms
+
+    def is_current(self) -> bool:
+        """Once gevent has patched, the lanes' polls and locks would block its hub."""
+        return socket.socket is self._socket_class or self._has_calls()
+
+    # Calls
+
+    def call(self, start: Start) -> Complete:
+        outcome = None
+        is_batched = self._batches_reports and type(start) is Report
+        try:
+            if not is_batched and (self._has_servers or not self._lookups.is_on_this_thread()):
+                outcome = self._call_in_a_lane(start)
+            if outcome is None:
+                outcome = self._call_elsewhere(start)
+        except OSError as error:  # no descriptor is left for a bell
+            if is_interrupt(error):
+                raise
+            self.warn("send", f"can't open a socket: {error}")
+            return Complete(0, RCLIENT_ERR_IO, None)
+        if self._log_lines:
+            self._write_log()
+        return outcome
+
+    def _call_in_a_lane(self, start: Start) -> Complete | None:
+        me, lane = [threading.get_ident()], None
+        try:
+            for number in range(self._size):
+                lane = self._lanes.get(number) or self._new_lane(number)
+                if lane.borrower.setdefault(None, me) is me:
+                    break
+            else:
+                return None
+            if self._closed:
+                lane.driver.abort()
+            outcome = call_and_wait(lane.driver, start)
+            del lane.borrower[None]
+        except BaseException:
+            # Python runs a handler only at a call or a loop, so no second signal gets in here.
+            if lane is not None and None in lane.borrower and lane.borrower[None] is me:
+                del lane.borrower[None]
+            self._tidy()
+            raise
+        if self._closed or lane.port_changes != self._ports.changes:
+            self._tidy()
+        return outcome
+
+    def _call_elsewhere(self, start: Start) -> Complete:
+        if self._can_use_keeper():
+            try:
+                return self._keeper().call(start)
+            except NoThread:
+                pass
+        endpoints = None if self._closed else self._engine.endpoints
+        spare = _PooledRuntime(self._log_lines)
+        return call_aside(start, self._settings, endpoints, spare, self._detours)
+
+    def _can_use_keeper(self) -> bool:
+        keeper = self._keepers.get(None)
+        is_own_thread = self._lookups.is_on_this_thread() or (keeper and keeper.is_this_thread())
+        return not (self._closed or is_own_thread or sys.is_finalizing())
+
+    def post(self, start: Start) -> None:
+        """A report needs no reply, so without batching it is over as soon as it is sent."""
+        if self._batches_reports and self._can_use_keeper():
+            with suppress(NoThread):
+                self._keeper().post(start)
+                return
+        self.call(start)
+
+    def visit(self, limits: list[Limit], guards: list[Guard], timeout_ms: float) -> Visit:
+        return self._lobby.visit(threading.get_ident(), limits, guards, timeout_ms)
+
+    def sleep(self, signal: Latch, seconds: float) -> None:
+        signal.wait(min(seconds, _LONGEST_SLEEP_SECONDS))
+
+    # The parts, each made on first use
+
+    def _new_driver(self, **options: Any) -> Driver[PollingRuntime]:
+        return Driver(
+            self._settings,
+            self._settings.new_engine(shares_with=self._engine, **options),
+            _PooledRuntime(self._log_lines),
+            lookups=self._lookups,
+            ports=self._ports,
+            throttle=self._throttle,
+        )
+
+    def _new_lane(self, number: int) -> _Lane:
+        driver = self._new_driver(report_delay_ms=0)
+        if not self._closed:
+            driver.runtime.listen(self._closing_bell(), driver.abort)
+        return self._lanes.setdefault(number, _Lane(driver, self._ports.changes))
+
+    def _closing_bell(self) -> Bell:
+        if not self._closing_bells:
+            bell = Bell()
+            if self._closing_bells.setdefault(None, bell) is not bell:
+                bell.close()
+        return self._closing_bells[None]
+
+    def _keeper(self) -> Keeper:
+        if not self._keepers:
+            room = self._settings.engine_options["max_in_flight"] - self._size
+            name = "ratelimitly-reports" if self._batches_reports else "ratelimitly-queue"
+            driver = self._new_driver(max_in_flight=room)
+            keeper = Keeper(driver, name, self._write_log)
+            if self._keepers.setdefault(None, keeper) is not keeper:
+                keeper.close_bell()
+            elif self._closed:
+                keeper.abort(wait=False)
+        return self._keepers[None]
+
+    def _drivers(self) -> list[Driver[PollingRuntime]]:
+        parts: list[Keeper | _Lane] = [*self._keepers.values(), *self._lanes.values()]
+        return [part.driver for part in parts]
+
+    def _has_calls(self) -> bool:
+        return any(driver.calls for driver in self._drivers())
+
+    # Lookups, the log and statistics
+
+    def _use_lookup(self, found: Found) -> None:
+        warning = tell_engine(self._engine, found, self._settings.dns_srv, self.now_ms())
+        if not self._has_servers:
+            self._has_servers = bool(self._engine.endpoints)
+            for lane in list(self._lanes.values()):
+                lane.driver.runtime.call_soon(lane.driver.tick)
+            for keeper in list(self._keepers.values()):
+                keeper.wake()
+        if warning and not self._closed:
+            self.warn("lookup", warning)
+
+    def warn(self, topic: object, message: str) -> None:
+        if line := self._throttle.admit(topic, message, self.now_ms()):
+            logger.warning("%s", line)
+
+    def _write_log(self) -> None:
+        """Never from a lane or the keeper's work: a handler may be slow, or use this client."""
+        while self._log_lines:
+            try:
+                line = self._log_lines.popleft()
+            except IndexError:
+                return
+            logger.warning("%s", line)
+
+    def statistics(self) -> Statistics:
+        own = self._engine.statistics()
+        total = self._detours.plus(own, *[each.engine.statistics() for each in self._drivers()])
+        keeper = self._keepers.get(None)
+        queue_window = (keeper.driver.engine.statistics() if keeper else own).window
+        most = self._settings.engine_options["max_in_flight"]
+        return replace(total, window=min(most, self._size + queue_window))
+
+    # Closing
+
+    def drain(self) -> None:
+        self._closed = True
+        self._lobby.close()
+        if sys.is_finalizing():
+            return  # no other thread will run again
+        keeper = self._keepers.get(None)
+        if keeper and keeper.is_at_work() and not keeper.is_this_thread():
+            with suppress(NoThread):  # then it has no calls either
+                keeper.call(close_gracefully)
+        while self._borrowing_threads() - {threading.get_ident()}:
+            time.sleep(_DRAIN_POLL_SECONDS)
+
+    def abort(self, *, later: bool) -> None:
+        self._closed = True
+        self._lobby.close()
+        for bell in list(self._closing_bells.values()):
+            bell.ring()
+        for lane in list(self._lanes.values()):
+            lane.driver.runtime.call_soon(lane.driver.abort)
+        for keeper in list(self._keepers.values()):
+            if not (keeper.driver.released or sys.is_finalizing()):
+                keeper.abort(wait=not later)
+        self._tidy()
+
+    def let_go(self) -> None:
+        self.abort(later=True)
+
+    def let_go_after_fork(self) -> None:
+        for driver in self._drivers():
+            driver.let_go_after_fork()
+        for keeper in self._keepers.values():
+            keeper.close_bell()
+        for bell in self._closing_bells.values():
+            bell.close()
+
+    def _borrowing_threads(self) -> set[int]:
+        borrowers = [lane.borrower.get(None) for lane in list(self._lanes.values())]
+        return {borrower[0] for borrower in borrowers if borrower}
+
+    def _tidy(self) -> None:
+        """Close what idle lanes no longer need. Busy ones do this when their calls end."""
+        me = [threading.get_ident()]
+        for lane in list(self._lanes.values()):
+            port_changes = self._ports.changes
+            if lane.driver.released or (not self._closed and lane.port_changes == port_changes):
+                continue
+            try:
+                if lane.borrower.setdefault(None, me) is me:
+                    if self._closed:
+                        lane.driver.abort()
+                    else:
+                        lane.driver.close_sockets()
+                    lane.port_changes = port_changes
+                    del lane.borrower[None]
+            except BaseException:
+                if None in lane.borrower and lane.borrower[None] is me:
+                    del lane.borrower[None]
+                raise
+        if self._closed and all(lane.driver.released for lane in list(self._lanes.values())):
+            for bell in list(self._closing_bells.values()):
+                bell.close()
