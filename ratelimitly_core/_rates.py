@@ -9,7 +9,7 @@ _UNITS = (
     ("week", 604_800_000, "w wk wks"),
     ("day", 86_400_000, "d"),
     ("hour", 3_600_000, "h hr hrs"),
-    ("minute", 60_000, "min mins"),
+    ("minute", 60_000, "m min mins"),
     ("second", 1000, "s sec secs"),
     ("millisecond", 1, "ms msec msecs"),
 )
@@ -19,12 +19,14 @@ _UNIT_MS = {
     for spelling in (name, name + "s", *short_forms.split())
 }
 _UNCLEAR_UNITS = {
-    "m": "'m' could mean minutes or months; write 'min', or a number of days",
     **dict.fromkeys(("mo", "month", "months"), "months differ in length; write '30 days'"),
     **dict.fromkeys(("y", "yr", "year", "years"), "a window is at most 49 days"),
 }
 _MAX_TEXT_LENGTH = 100
-_RATE = r"([0-9][0-9,._]*) ?(?:/|per) ?([0-9.][0-9,._]*)? ?([a-z]*)"
+_MAX_RATES = 16
+_RATE = r"(\.?[0-9][0-9,._]*) ?(?:r|reqs?|requests?)? ?(?:/|per) ?([0-9.][0-9,._]*)? ?([a-z]*)"
+# A comma after a digit groups thousands.
+_BETWEEN_RATES = r"[;|]|(?<![0-9]),"
 _WHOLE_NUMBER = r"[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:,[0-9]{3})+"
 # "1.500" is one and a half to some readers, and fifteen hundred to others.
 _DECIMAL_OR_GROUPED = r"[1-9][0-9]{0,2}\.[0-9]{3}"
@@ -36,29 +38,40 @@ def parse_rate(text: str) -> tuple[int, int]:
     if len(text) > _MAX_TEXT_LENGTH:
         raise ValueError(f"rate must be at most {_MAX_TEXT_LENGTH} characters, like '100/second'")
     try:
-        return _parse(" ".join(text.lower().split()))
+        return _parse(" ".join(text.split()))
     except ValueError as problem:
         raise ValueError(f"rate {text!r} can't be used: {problem}") from None
 
 
-def _parse(text: str) -> tuple[int, int]:
+def split_rates(text: str) -> list[str]:
+    """The single rates in a text such as "200 per day; 50 per hour"."""
+    if len(text) > _MAX_RATES * _MAX_TEXT_LENGTH:
+        raise ValueError(f"rates must be at most {_MAX_RATES * _MAX_TEXT_LENGTH:,} characters")
+    rates = [rate for piece in re.split(_BETWEEN_RATES, text) if (rate := piece.strip())]
+    if not 1 <= len(rates) <= _MAX_RATES:
+        raise ValueError(
+            f"rates must hold from 1 to {_MAX_RATES} rates, like '200 per day; 50 per hour', "
+            f"not {len(rates)}"
+        )
+    return rates
+
+
+def _parse(typed: str) -> tuple[int, int]:
+    text = typed.lower()
     match = re.fullmatch(_RATE, text)
     if match is None:
         if text.count("/") + text.count("per") > 1:
-            raise ValueError("it holds more than one rate; make one Limit for each")
+            raise ValueError("it holds more than one rate; use Limit.many, with ';' between them")
         raise ValueError("write a count and a window, like '100/second' or '5 per 10 minutes'")
     count_text, multiple_text, unit = match.groups()
-    if "." in count_text:
-        raise ValueError(
-            "the count must be a whole number without '.'; write '1,000/hour', or '1/2s' for a half"
-        )
-    count = _whole_number(count_text)
-    if count > U32_MAX:
-        raise ValueError(f"the count must be from 0 to {U32_MAX:,}")
+    if unit == "m" and typed.endswith("M"):
+        raise ValueError("a capital 'M' could mean minutes or months; write 'min', or '30 days'")
     if unit not in _UNIT_MS:
         cause = f"{unit!r} is not a unit" if unit else "the window has no unit"
         raise ValueError(_UNCLEAR_UNITS.get(unit, f"{cause}; use ms, s, min, hour, day or week"))
-    window_ms = _window_ms(multiple_text or "1", _UNIT_MS[unit])
+    count, window_ms = _whole_count(count_text, _window_ms(multiple_text or "1", _UNIT_MS[unit]))
+    if count > U32_MAX:
+        raise ValueError(f"the count must be from 0 to {U32_MAX:,}")
     if not 1 <= window_ms <= U32_MAX:
         raise ValueError(f"the window must be from 1 to {U32_MAX:,} ms (49 days)")
     return count, window_ms
@@ -70,13 +83,31 @@ def _whole_number(text: str) -> int:
     return int(text.replace(",", ""))
 
 
+def _fraction(text: str) -> tuple[int, int]:
+    """A number's numerator and denominator."""
+    if re.fullmatch(_DECIMAL_OR_GROUPED, text):
+        raise ValueError(f"the '.' in {text!r} could mark decimals or thousands; avoid it")
+    if not re.fullmatch(r"[0-9]*\.[0-9]+", text):
+        return _whole_number(text), 1
+    whole, _, decimals = text.partition(".")
+    return int(whole + decimals), int("1" + "0" * len(decimals))
+
+
+def _whole_count(text: str, window_ms: int) -> tuple[int, int]:
+    """The same pace in whole tokens: 0.5 in a second is 1 in two, and 2.5 is 2 in 800 ms.
+
+    Scaling the count up instead would let "0.333/s" grant 333 at once.
+    """
+    numerator, denominator = _fraction(text)
+    if not numerator:
+        return 0, window_ms
+    count = max(1, numerator // denominator)
+    return count, -(-window_ms * count * denominator // numerator)
+
+
 def _window_ms(multiple: str, unit_ms: int) -> int:
-    if re.fullmatch(_DECIMAL_OR_GROUPED, multiple):
-        raise ValueError(f"the '.' in {multiple!r} could mark decimals or thousands; avoid it")
-    if not re.fullmatch(r"[0-9]*\.[0-9]+", multiple):
-        return _whole_number(multiple) * unit_ms
-    whole, _, decimals = multiple.partition(".")
-    window_ms, remainder = divmod(int(whole + decimals) * unit_ms, int("1" + "0" * len(decimals)))
+    numerator, denominator = _fraction(multiple)
+    window_ms, remainder = divmod(numerator * unit_ms, denominator)
     if remainder:
         raise ValueError("the window must be a whole number of milliseconds")
     return window_ms

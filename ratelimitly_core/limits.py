@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
 from ._checks import U16_MAX, U32_MAX, require_int, require_number, text_or_bytes
-from ._rates import format_rate, parse_rate
+from ._rates import format_rate, parse_rate, split_rates
 from ._values import ServiceLatencyReport
 from .identifiers import bucket_id, r_client_derive_latency_tracker_id
 
@@ -46,6 +46,19 @@ class Limit:
             bucket_id=bucket_id(bucket_name, window_size_ms, rate_limit),
             _bucket_name=bucket_name,
         )
+
+    @classmethod
+    def many(cls, name: str, rates: str) -> tuple[Limit, ...]:
+        """A limit for each rate in a text such as "200 per day; 50 per hour".
+
+        They share the name, and their rates keep their buckets apart. A rate that is repeated
+        counts once, or each request would be charged twice.
+        """
+        if not isinstance(rates, str):
+            raise TypeError(
+                f"rates must be a str like '200 per day; 50 per hour', not {type(rates).__name__}"
+            )
+        return tuple(dict.fromkeys(cls(name, rate) for rate in split_rates(rates)))
 
     @property
     def rate(self) -> str:

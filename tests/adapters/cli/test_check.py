@@ -75,7 +75,7 @@ def test_no_servers_is_no_decision(run, start_cluster):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["a", "5/m", "--local"], "minutes or months"),
+        (["a", "5/M", "--local"], "minutes or months"),
         (["a", "5/s", "--local", "--cost", 65536], "0<=x<=65535"),
         (["a", "5/s", "--local", "--count", 0], "x>=1"),
         (["a", "5/s", "--local", "--unit-ms", 700], "dedup_ttl_ms_max"),
