@@ -9,7 +9,11 @@ from .limits import Guard, Limit
 
 @dataclass(frozen=True, slots=True)
 class LimitOutcome:
-    """How one limit fared. `used` is the tokens in its window after the decision."""
+    """How one limit fared, in the caller's own tokens whatever the limit's `unit`.
+
+    `used` is the tokens in its window after the decision. `deficit` is the part of the cost that
+    did not fit.
+    """
 
     limit: Limit
     deficit: int
@@ -21,7 +25,7 @@ class LimitOutcome:
 
     @property
     def remaining(self) -> int:
-        return max(0, self.limit.rate_limit - self.used)
+        return max(0, self.limit.capacity - self.used)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +71,10 @@ class Decision:
         for limit in self._limits:
             if same_bucket := entries.get(limit.bucket_id):
                 entry = same_bucket.pop(0) if len(same_bucket) > 1 else same_bucket[0]
-                outcomes.append(LimitOutcome(limit, entry.tokens_deficit, entry.actual_rate))
+                # The last unit of a cost may be partly rounding, which the caller never asked for.
+                rounding = limit.tokens_requested * limit.unit - limit.tokens
+                deficit = max(0, entry.tokens_deficit * limit.unit - rounding)
+                outcomes.append(LimitOutcome(limit, deficit, entry.actual_rate * limit.unit))
         return tuple(outcomes)
 
     @property

@@ -33,12 +33,12 @@ _DECIMAL_OR_GROUPED = r"[1-9][0-9]{0,2}\.[0-9]{3}"
 
 
 @lru_cache(maxsize=256)
-def parse_rate(text: str) -> tuple[int, int]:
+def parse_rate(text: str, tokens_per_unit: int) -> tuple[int, int]:
     """Return the number of tokens and the window in milliseconds."""
     if len(text) > _MAX_TEXT_LENGTH:
         raise ValueError(f"rate must be at most {_MAX_TEXT_LENGTH} characters, like '100/second'")
     try:
-        return _parse(" ".join(text.split()))
+        return _parse(" ".join(text.split()), tokens_per_unit)
     except ValueError as problem:
         raise ValueError(f"rate {text!r} can't be used: {problem}") from None
 
@@ -56,7 +56,7 @@ def split_rates(text: str) -> list[str]:
     return rates
 
 
-def _parse(typed: str) -> tuple[int, int]:
+def _parse(typed: str, tokens_per_unit: int) -> tuple[int, int]:
     text = typed.lower()
     match = re.fullmatch(_RATE, text)
     if match is None:
@@ -70,8 +70,12 @@ def _parse(typed: str) -> tuple[int, int]:
         cause = f"{unit!r} is not a unit" if unit else "the window has no unit"
         raise ValueError(_UNCLEAR_UNITS.get(unit, f"{cause}; use ms, s, min, hour, day or week"))
     count, window_ms = _whole_count(count_text, _window_ms(multiple_text or "1", _UNIT_MS[unit]))
-    if count > U32_MAX:
-        raise ValueError(f"the count must be from 0 to {U32_MAX:,}")
+    if count > U32_MAX * tokens_per_unit:
+        raise ValueError(
+            f"the count must be from 0 to {U32_MAX * tokens_per_unit:,}; for more, raise unit="
+        )
+    if 0 < count < tokens_per_unit:
+        raise ValueError(f"the count is less than one unit of {tokens_per_unit:,}; lower unit=")
     if not 1 <= window_ms <= U32_MAX:
         raise ValueError(f"the window must be from 1 to {U32_MAX:,} ms (49 days)")
     return count, window_ms

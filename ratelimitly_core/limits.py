@@ -24,6 +24,10 @@ class Limit:
     """A named rate, such as `Limit("checkout", "100/second")`.
 
     The rate is part of the bucket's id, so changing it starts a fresh bucket.
+
+    With `unit=100` the servers count hundreds of tokens, which allows costs over 65,535. The rate
+    rounds down and each cost rounds up. `rate_limit` and `tokens_requested` are what is sent, and
+    `capacity` and `tokens` are the same two in the caller's own tokens.
     """
 
     name: str
@@ -32,12 +36,16 @@ class Limit:
     tokens_requested: int
     bucket_id: bytes
     _bucket_name: bytes
+    # These two have defaults so that limits which were pickled without them still load.
+    unit: int = 1
+    _rounded_up_by: int = 0
 
-    def __init__(self, name: str, rate: str) -> None:
+    def __init__(self, name: str, rate: str, *, unit: int = 1) -> None:
         bucket_name = _encode_name(name)
         if not isinstance(rate, str):
             raise TypeError(f"rate must be a str like '100/second', not {type(rate).__name__}")
-        rate_limit, window_size_ms = parse_rate(rate)
+        count, window_size_ms = parse_rate(rate, require_int("unit", unit, 1))
+        rate_limit = count // unit
         self.__dict__.update(
             name=name,
             rate_limit=rate_limit,
@@ -45,10 +53,12 @@ class Limit:
             tokens_requested=1,
             bucket_id=bucket_id(bucket_name, window_size_ms, rate_limit),
             _bucket_name=bucket_name,
+            unit=unit,
+            _rounded_up_by=unit - 1,
         )
 
     @classmethod
-    def many(cls, name: str, rates: str) -> tuple[Limit, ...]:
+    def many(cls, name: str, rates: str, *, unit: int = 1) -> tuple[Limit, ...]:
         """A limit for each rate in a text such as "200 per day; 50 per hour".
 
         They share the name, and their rates keep their buckets apart. A rate that is repeated
@@ -58,12 +68,22 @@ class Limit:
             raise TypeError(
                 f"rates must be a str like '200 per day; 50 per hour', not {type(rates).__name__}"
             )
-        return tuple(dict.fromkeys(cls(name, rate) for rate in split_rates(rates)))
+        return tuple(dict.fromkeys(cls(name, rate, unit=unit) for rate in split_rates(rates)))
 
     @property
     def rate(self) -> str:
         """The rate in a standard spelling."""
-        return format_rate(self.rate_limit, self.window_size_ms)
+        return format_rate(self.capacity, self.window_size_ms)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that one window holds."""
+        return self.rate_limit * self.unit
+
+    @property
+    def tokens(self) -> int:
+        """The cost, as it was given to `cost`."""
+        return self.tokens_requested * self.unit - self._rounded_up_by
 
     def per(self, *parts: str | bytes | int | UUID) -> Limit:
         """The same rate in a bucket of its own for `parts`, such as a user's id.
@@ -89,17 +109,21 @@ class Limit:
 
     def cost(self, tokens: int) -> Limit:
         """The same bucket, asking for `tokens` from it. A cost of 0 reads without consuming."""
+        unit = self.unit
+        if type(tokens) is not int or not 0 <= tokens <= U16_MAX * unit:
+            _check_cost(tokens, unit)
         limit = _new(Limit)
         limit.__dict__.update(
-            self.__dict__, tokens_requested=require_int("cost", tokens, 0, U16_MAX)
+            self.__dict__, tokens_requested=-(-tokens // unit), _rounded_up_by=-tokens % unit
         )
         return limit
 
     def __repr__(self) -> str:
         # The parts stay out: they are users' text, and can be API keys.
         per = ".per(...)" if b"\xff" in self._bucket_name else ""
-        cost = "" if self.tokens_requested == 1 else f".cost({self.tokens_requested})"
-        return f"Limit({self.name!r}, {self.rate!r}){per}{cost}"
+        cost = "" if self.tokens == 1 else f".cost({self.tokens})"
+        unit = "" if self.unit == 1 else f", unit={self.unit}"
+        return f"Limit({self.name!r}, {self.rate!r}{unit}){per}{cost}"
 
 
 @dataclass(frozen=True)
@@ -145,6 +169,17 @@ def _encode_name(name: object) -> bytes:
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     return text_or_bytes("name", name)
+
+
+def _check_cost(tokens: int, unit: int) -> None:
+    try:
+        require_int("cost", tokens, 0, U16_MAX * unit)
+    except ValueError as error:
+        advice = "nothing can be refunded, so pass max(0, cost)"
+        if tokens > 0:
+            larger_unit = 10 ** len(str(min(tokens - 1, U32_MAX * U16_MAX) // U16_MAX))
+            advice = f"for larger costs, count in larger units, as Limit(..., unit={larger_unit})"
+        raise ValueError(f"{error}: {advice}") from None
 
 
 def _check_part_count(count: int) -> None:

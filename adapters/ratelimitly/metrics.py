@@ -47,7 +47,7 @@ _FAILURES = {
     RCLIENT_ERR_CONFIG: "closed",
     RCLIENT_ERR_NOMEM: "shed",
 }
-_OUTCOMES = ("granted", "denied", "held_back", "cancelled", *_FAILURES.values())
+_OUTCOMES = ("granted", "denied", "held_back", "cancelled", "peek", "spend", *_FAILURES.values())
 # The SDK's own boundaries suit milliseconds: every decision would be in the first of them.
 _DURATION_BOUNDARIES = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01),
@@ -203,6 +203,8 @@ class _Probe:
             return  # bad arguments: nothing was asked
         if isinstance(outcome, BaseException):
             name = "cancelled"
+        elif outcome.result is not None and passage.purpose != "decide":
+            name = passage.purpose  # its answer lets no work in and turns none away
         elif outcome.result is not None:
             name = "granted" if outcome.result.success else "denied"
         else:

@@ -36,8 +36,7 @@ class QuotaPolicy:
             raise ValueError(f"per must be 'record' or 'request', not {per!r}")
         if not 1 <= limit.tokens_requested <= limit.rate_limit:
             raise ValueError(
-                f"limit must cost from 1 to its rate ({limit.rate_limit}), "
-                f"not {limit.tokens_requested}"
+                f"limit must cost from 1 to its rate ({limit.capacity}), not {limit.tokens}"
             )
         self._limit = limit
         self._on_no_decision = on_no_decision
@@ -49,13 +48,13 @@ class QuotaPolicy:
         """The largest batch that one grant can cover."""
         if not self._per_record:
             return ANY_SIZE
-        return min(self._limit.rate_limit, U16_MAX) // self._limit.tokens_requested
+        return min(self._limit.rate_limit, U16_MAX) * self._limit.unit // self._limit.tokens
 
     def charge_for(self, records: int) -> Limit:
         """The limit to check before a batch of that many records."""
         if not self._per_record:
             return self._limit
-        return self._limit.cost(records * self._limit.tokens_requested)
+        return self._limit.cost(records * self._limit.tokens)
 
     def decided(
         self, machine: SinkWriterMachine[Any], records: int, decision: Decision, *, now_ms: float
@@ -67,7 +66,7 @@ class QuotaPolicy:
             return
         fits, seconds = 0, decision.retry_after
         if self._per_record and decision.limits:
-            fits = records - math.ceil(decision.limits[0].deficit / self._limit.tokens_requested)
+            fits = records - math.ceil(decision.limits[0].deficit / self._limit.tokens)
         machine.deny(fits=fits, retry_after_ms=seconds and 1000 * seconds, now_ms=now_ms)
 
     def failed(

@@ -27,6 +27,7 @@ _LAST_TRY_ROUND_TRIPS = 3
 # Two busy lines could pass a waiter back and forth for ever.
 _MOVES_BEFORE_KEEPING_A_PLACE = 3
 _ASK_WITHOUT_TIMEOUT = Ask(None)
+_DEBTS_TICKET = 0  # before every waiter's
 
 _Key = bytes | Guard
 
@@ -186,6 +187,31 @@ class WaitingRoom:
         woken, self._woken = self._woken, []
         return woken
 
+    def reserve(self, limit: Limit) -> None:
+        """Give a debt the first place in its bucket's line, if it hasn't got it."""
+        line = self._lines.setdefault(limit.bucket_id, BucketLine(limit, self._own_grants))
+        if _DEBTS_TICKET not in line.queue[:1]:
+            line.users += 1
+            line.join(_DEBTS_TICKET)
+
+    def release(self, limit: Limit) -> None:
+        """Give up the place that `reserve` took, if it did."""
+        line = self._lines.get(limit.bucket_id)
+        if line is not None and _DEBTS_TICKET in line.queue[:1]:
+            line.quit(_DEBTS_TICKET)
+            self._woken += line.queue[:1]
+            line.users -= 1
+            if not line.users:
+                del self._lines[limit.bucket_id]
+
+    def note_payment(self, payment: Limit, result: RateLimitResult, *, now_ms: float) -> float:
+        """Learn from the reply to a debt that has its place. Returns when to expect more tokens."""
+        if result.success:
+            self._own_grants.charge([payment], now_ms=now_ms)
+        line = self._lines[payment.bucket_id]
+        line.on_reply(result, payment.tokens_requested, 1, now_ms)
+        return line.next_try_ms(1, now_ms)
+
     def _need(self, waiter: _Waiter, key: _Key, line: Line, tokens: int) -> None:
         self._lines[key] = line
         line.users += 1
@@ -256,8 +282,8 @@ def _costs_by_bucket(limits: Sequence[Limit]) -> dict[bytes, tuple[Limit, int]]:
             tokens += costs[limit.bucket_id][1]
         if tokens > limit.rate_limit:
             raise ValueError(
-                f"a cost of {tokens} is above the limit of {limit!r}, so no wait can end in a "
-                "grant: lower the cost or raise the rate"
+                f"a cost of {tokens * limit.unit} is above the limit of {limit!r}, so no wait can "
+                "end in a grant: lower the cost or raise the rate"
             )
         if tokens:
             costs[limit.bucket_id] = limit, tokens

@@ -142,3 +142,26 @@ def test_batched_samples_share_datagrams_and_leave_within_the_delay():
         client.sleep(0.002)
         assert client.simulation.datagrams_sent == 3
         assert not client.check(guard)
+
+
+def test_with_wait_it_asks_as_acquire_does_and_times_only_the_work():
+    limit = Limit("paced", "1/second")
+    with sync_client() as client:
+        work = client.admit(limit, DATABASE, wait=True)(lambda: client.sleep(0.0105))
+        work()
+        work()
+        assert 1 <= client.monotonic() < 1.3
+        assert latency_ms(client.check(DATABASE)) == 10
+        with pytest.raises(Denied), client.admit(limit, wait=True, timeout=0.3):
+            pytest.fail("the work ran")
+        with pytest.raises(TypeError, match="give seconds as timeout="):
+            client.admit(limit, wait=2.5)
+
+
+@in_virtual_time
+async def test_an_async_admit_waits_too():
+    async with trio_client() as client:
+        for _ in range(2):
+            async with client.admit(ONCE, wait=True) as decision:
+                assert decision.granted
+        assert 3600 <= trio.current_time() < 3601

@@ -154,3 +154,13 @@ def test_status_codes():
     names = "IO", "TIMEOUT", "PROTOCOL", "AUTH", "DNS", "CONFIG", "NOMEM"
     codes = [core.RCLIENT_OK, *(getattr(core, f"RCLIENT_ERR_{name}") for name in names)]
     assert codes == [0, -1, -2, -3, -4, -5, -6, -7]
+
+
+def test_a_decision_speaks_in_the_callers_own_tokens():
+    limit = Limit("llm", "1000/second", unit=100).cost(450)
+    assert decide([(limit, 0, 5)]).limits == (LimitOutcome(limit, 0, 500),)
+    denial = decide([(limit, 2, 7)])
+    [outcome] = denial.limits
+    assert (outcome.used, outcome.remaining, outcome.deficit) == (700, 300, 150)
+    assert denial.retry_after == 0.2
+    assert decide([(limit.cost(401), 1, 6)]).denied_by == (limit.cost(401),)

@@ -148,3 +148,66 @@ def test_a_sample_is_rounded_down_to_what_the_wire_holds(latency, sent):
 def test_a_sample_is_a_duration(latency, error):
     with pytest.raises(error, match=r"^latency_ms must"):
         Guard("db", 50).sample(latency)
+
+
+LLM = Limit("llm", "2,000,050/minute", unit=100)
+
+
+def test_a_unit_rounds_the_rate_down_and_names_the_bucket_by_what_is_sent():
+    assert (LLM.rate_limit, LLM.capacity, LLM.rate) == (20_000, 2_000_000, "2000000/minute")
+    assert LLM.bucket_id == r_client_derive_bucket_id("llm", 60_000, 20_000)
+    assert (LLM.tokens, LLM.tokens_requested) == (1, 1)
+    assert Limit("api", "5/minute", unit=1) == API
+    assert Limit.many("llm", "2,000,000/minute", unit=100) == (LLM,)
+    assert Limit("llm", "5,000,000,000/day", unit=1000).rate_limit == 5_000_000
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sent"), [(0, 0), (1, 1), (100, 1), (101, 2), (120_000, 1200), (6_553_500, 65_535)]
+)
+def test_a_unit_rounds_each_cost_up(tokens, sent):
+    limit = LLM.cost(7).cost(tokens).per("ada")
+    assert (limit.tokens, limit.tokens_requested) == (tokens, sent)
+
+
+def test_a_repr_shows_the_unit_and_the_cost_as_given():
+    assert repr(LLM) == "Limit('llm', '2000000/minute', unit=100)"
+    assert repr(LLM.cost(150)) == "Limit('llm', '2000000/minute', unit=100).cost(150)"
+
+
+@pytest.mark.parametrize(
+    ("limit", "tokens", "advice"),
+    [
+        (API, 120_000, r"0 to 65,535, not 120,000: .*unit=10\)"),
+        (API, 655_350, r"unit=10\)"),
+        (API, 655_351, r"unit=100\)"),
+        (LLM, 6_553_501, r"0 to 6,553,500, .*unit=1000\)"),
+        (API, 10**5000, "unit="),
+        (LLM, -5, r"nothing can be refunded, so pass max\(0, cost\)"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_cost_out_of_range_is_told_the_way_out(limit, tokens, advice):
+    with pytest.raises(ValueError, match=advice):
+        limit.cost(tokens)
+
+
+@pytest.mark.parametrize(
+    ("rate", "unit", "error", "cause"),
+    [
+        ("99/s", 100, ValueError, "less than one unit of 100"),
+        ("5,000,000,000/day", 1, ValueError, "raise unit="),
+        ("1/s", 0, ValueError, "^unit must be from 1"),
+        ("1/s", 1.0, TypeError, "^unit must be an int"),
+    ],
+)
+def test_a_unit_must_suit_its_rate(rate, unit, error, cause):
+    with pytest.raises(error, match=cause):
+        Limit("llm", rate, unit=unit)
+
+
+def test_a_limit_that_was_pickled_before_units_still_works():
+    old = copy.copy(API.cost(3))
+    del vars(old)["unit"], vars(old)["_rounded_up_by"]
+    assert pickle.loads(pickle.dumps(old)) == API.cost(3)
+    assert (old.tokens, old.cost(2).tokens) == (3, 2)

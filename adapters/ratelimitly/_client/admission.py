@@ -22,18 +22,28 @@ class _Block:
         items: tuple[Limit | Guard, ...],
         label: str | None,
         timeout: float | None,
+        wait: bool,
     ) -> None:
+        if not isinstance(wait, bool):
+            raise TypeError(
+                f"wait must be True or False, not {type(wait).__name__}: give seconds as timeout="
+            )
         self._client = client
         self._items = items
         self._guards = split(items)[1]
         self._label = label
         self._timeout = timeout
+        self._wait = wait
         self._used = False
         self._now_ms: Callable[[], float] = float
         self._started_ms = 0.0
 
     def _copy(self) -> Self:
-        return type(self)(self._client, self._items, self._label, self._timeout)
+        return type(self)(self._client, self._items, self._label, self._timeout, self._wait)
+
+    def _ask(self) -> Any:
+        ask = self._client.acquire if self._wait else self._client.check
+        return ask(*self._items, label=self._label, timeout=self._timeout)
 
     def _claim(self) -> None:
         if self._used:
@@ -55,8 +65,7 @@ class _Block:
 class Admission(_Block):
     def __enter__(self) -> Decision:
         self._claim()
-        decision = self._client.check(*self._items, label=self._label, timeout=self._timeout)
-        return self._start(decision)
+        return self._start(self._ask())
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         self._finish(failed=error_type is not None)
@@ -77,8 +86,7 @@ class Admission(_Block):
 class AsyncAdmission(_Block):
     async def __aenter__(self) -> Decision:
         self._claim()
-        decision = await self._client.check(*self._items, label=self._label, timeout=self._timeout)
-        return self._start(decision)
+        return self._start(await self._ask())
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
         self._finish(failed=error_type is not None)

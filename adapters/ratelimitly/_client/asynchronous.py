@@ -5,23 +5,25 @@ from typing import Self
 
 from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
 from ratelimitly_core.engine import Guards, Label, Resources
+from ratelimitly_core.waiting import Bill
 
 from .._io.calls import Report, Request, warm_up
 from .._io.links import AsyncLink
 from .._io.lobby import Visit
 from .admission import AsyncAdmission
 from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .interceptors import Purpose
 from .interfaces import AsyncClient
 
 
 class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
-    def _request(self, request: Request) -> Awaitable[Complete]:
+    def _request(self, request: Request, purpose: Purpose = "decide") -> Awaitable[Complete]:
         """Every request for a decision passes through here."""
         link = self._link()
-        return self._intercept(link, request) if self._interceptors else link.call(request)
+        return self._intercept(link, request, purpose) if self._interceptors else link.call(request)
 
-    async def _intercept(self, link: AsyncLink, request: Request) -> Complete:
-        passage = self._passage(link, request)
+    async def _intercept(self, link: AsyncLink, request: Request, purpose: Purpose) -> Complete:
+        passage = self._passage(link, request, purpose)
         try:
             if outcome := passage.enter():
                 await link.checkpoint()
@@ -64,10 +66,25 @@ class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
             if visit.is_granted(outcome):
                 return decision_from(outcome, visit.limits, visit.guards)
 
+    async def spend(self, *limits: Limit) -> bool:
+        bill = Bill(limits)
+        link = self._link()
+        try:
+            await link.checkpoint()  # a task that is cancelled already then owes it all
+            while payment := bill.next_payment():
+                bill.settle(await self._request((payment, None, None, None), "spend"))
+        finally:
+            link.owe(bill.unpaid)
+        return bill.is_paid
+
     def admit(
-        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+        self,
+        *limits: Limit | Guard,
+        label: str | None = None,
+        timeout: float | None = None,
+        wait: bool = False,
     ) -> AsyncAdmission:
-        return AsyncAdmission(self, limits, label, timeout)
+        return AsyncAdmission(self, limits, label, timeout, wait)
 
     async def report(self, guard: Guard, latency_ms: float) -> bool:
         return not (await self._link().call(report_of(guard, latency_ms))).status

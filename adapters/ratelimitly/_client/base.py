@@ -34,7 +34,7 @@ from .._io.links import Link
 from .._io.lobby import Visit
 from .._io.settings import Resolver, Settings, Sources
 from .._io.sockets import SocketFactory
-from .interceptors import Interceptor, Passage
+from .interceptors import Interceptor, Passage, Purpose
 
 _Link = TypeVar("_Link", bound=Link)
 _Item = TypeVar("_Item")
@@ -102,9 +102,9 @@ class BaseClient(Generic[_Link]):
         inner = self._inner._all_interceptors() if self._inner else ()
         return self._interceptors + inner
 
-    def _passage(self, link: Link, request: Request) -> Passage:
+    def _passage(self, link: Link, request: Request, purpose: Purpose) -> Passage:
         needs_server = bool(request[0] or request[1]) and not self._session.closed
-        return Passage(self._all_interceptors(), link.now_ms, needs_server)
+        return Passage(self._all_interceptors(), link.now_ms, needs_server, request, purpose)
 
     def _refuse(self, error: Exception) -> int:
         """The status for arguments that can't be encoded. The cause goes to the log."""

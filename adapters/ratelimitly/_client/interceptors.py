@@ -4,11 +4,14 @@ Metrics and flow control are both interceptors. A client with none pays for one 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ratelimitly_core import Complete
 
+from .._io.calls import Request
+
 Outcome = Complete | BaseException
+Purpose = Literal["decide", "peek", "spend"]
 
 
 class Interceptor(Protocol):
@@ -23,8 +26,15 @@ class Passage:
     """One request's way in through some interceptors, and out again in reverse."""
 
     def __init__(
-        self, interceptors: Sequence[Interceptor], now_ms: Callable[[], float], needs_server: bool
+        self,
+        interceptors: Sequence[Interceptor],
+        now_ms: Callable[[], float],
+        needs_server: bool,
+        request: Request,
+        purpose: Purpose,
     ) -> None:
+        self.request = request
+        self.purpose = purpose
         self.now_ms = now_ms
         self.started_ms = now_ms()
         self.needs_server = needs_server

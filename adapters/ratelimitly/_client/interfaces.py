@@ -69,10 +69,24 @@ class SyncClient(_Client, Protocol):
     ) -> Decision:
         """Wait for a grant. Raises `Denied` after `timeout` seconds, and `NoDecision` at once."""
 
+    def spend(self, *limits: Limit) -> bool:
+        """Charge for work that is done. What doesn't fit is owed, and paid as tokens return.
+
+        It never raises `Denied` or `NoDecision`. Returns whether all of it has been charged.
+        """
+        return bool(self.check(*limits))  # for fakes that were written without this method
+
     def admit(
-        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+        self,
+        *limits: Limit | Guard,
+        label: str | None = None,
+        timeout: float | None = None,
+        wait: bool = False,
     ) -> _Admission:
-        """A block or decorator that raises `Denied`, or runs the work and reports its latency."""
+        """A block or decorator that raises `Denied`, or runs the work and reports its latency.
+
+        It asks as `check` does, or with `wait=True` as `acquire` does.
+        """
 
     def report(self, guard: Guard, latency_ms: float) -> bool:
         """Report one measurement. Returns whether it was sent or batched."""
@@ -109,10 +123,21 @@ class AsyncClient(_Client, Protocol):
     ) -> Decision:
         """Wait for a grant. Raises `Denied` after `timeout` seconds, and `NoDecision` at once."""
 
+    async def spend(self, *limits: Limit) -> bool:
+        """Charge for work that is done. What doesn't fit is owed, and paid as tokens return."""
+        return bool(await self.check(*limits))
+
     def admit(
-        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+        self,
+        *limits: Limit | Guard,
+        label: str | None = None,
+        timeout: float | None = None,
+        wait: bool = False,
     ) -> _AsyncAdmission:
-        """A block or decorator that raises `Denied`, or runs the work and reports its latency."""
+        """A block or decorator that raises `Denied`, or runs the work and reports its latency.
+
+        It asks as `check` does, or with `wait=True` as `acquire` does.
+        """
 
     async def report(self, guard: Guard, latency_ms: float) -> bool:
         """Report one measurement. Returns whether it was sent or batched."""

@@ -5,22 +5,24 @@ from typing import Self
 
 from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
 from ratelimitly_core.engine import Guards, Label, Resources
+from ratelimitly_core.waiting import Bill
 
 from .._io.calls import Report, Request, warm_up
 from .._io.links import SyncLink
 from .._io.lobby import Visit
 from .admission import Admission
 from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .interceptors import Purpose
 from .interfaces import SyncClient
 
 
 class SyncMethods(BaseClient[SyncLink], SyncClient):
-    def _request(self, request: Request) -> Complete:
+    def _request(self, request: Request, purpose: Purpose = "decide") -> Complete:
         """Every request for a decision passes through here."""
         link = self._link()
         if not self._interceptors:
             return link.call(request)
-        passage = self._passage(link, request)
+        passage = self._passage(link, request, purpose)
         try:
             outcome = passage.enter() or link.call(request)
             passage.leave(outcome)
@@ -55,10 +57,24 @@ class SyncMethods(BaseClient[SyncLink], SyncClient):
             if visit.is_granted(outcome):
                 return decision_from(outcome, visit.limits, visit.guards)
 
+    def spend(self, *limits: Limit) -> bool:
+        bill = Bill(limits)
+        link = self._link()
+        try:
+            while payment := bill.next_payment():
+                bill.settle(self._request((payment, None, None, None), "spend"))
+        finally:
+            link.owe(bill.unpaid)
+        return bill.is_paid
+
     def admit(
-        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+        self,
+        *limits: Limit | Guard,
+        label: str | None = None,
+        timeout: float | None = None,
+        wait: bool = False,
     ) -> Admission:
-        return Admission(self, limits, label, timeout)
+        return Admission(self, limits, label, timeout, wait)
 
     def report(self, guard: Guard, latency_ms: float) -> bool:
         return not self._link().call(report_of(guard, latency_ms)).status

@@ -74,6 +74,8 @@ class Driver(Generic[_Runtime]):
         )
         self._batching = Batching(runtime.batches_calls)
         self._timer_ms = inf
+        self.alarm_ms = inf
+        self._on_alarm: Callable[[], object] = bool
         self._events: list[Event] = []
         self._log_lines: list[str] = []
         self._was_cut_short = False
@@ -92,6 +94,21 @@ class Driver(Generic[_Runtime]):
 
     def tick(self) -> None:
         self._step(self._tick)
+        if self.alarm_ms < inf:
+            self._check_alarm()
+
+    def set_alarm(self, at_ms: float, on_due: Callable[[], object]) -> None:
+        """Call `on_due()` then, outside any step. It shares the runtime's one timer."""
+        if not self.released:
+            self._on_alarm = on_due
+            self.alarm_ms = at_ms
+            self._step(self._set_timer, self._timer_ms)
+
+    def _check_alarm(self) -> None:
+        if self.alarm_ms <= self._now_ms():
+            self.runtime.call_soon(self._on_alarm)
+            self.alarm_ms = inf
+        self._step(self._set_timer, self._timer_ms)
 
     def abort(self) -> None:
         """End every call and give everything back. It may be repeated."""
@@ -221,6 +238,7 @@ class Driver(Generic[_Runtime]):
 
     def _release(self) -> None:
         self.released = True
+        self.alarm_ms = inf
         self._batching.stop()
         self._set_timer(inf)
         self._sockets.close_all()
@@ -264,7 +282,7 @@ class Driver(Generic[_Runtime]):
 
     def _set_timer(self, at_ms: float) -> None:
         self._timer_ms = at_ms
-        self.runtime.set_timer(at_ms, self.tick)
+        self.runtime.set_timer(min(at_ms, self.alarm_ms), self.tick)
 
     def _complete(self, outcome: Complete) -> None:
         call = self.calls.get(outcome.handle)

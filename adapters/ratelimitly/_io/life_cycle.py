@@ -96,8 +96,12 @@ class Session:
             if self.closed:
                 link.abort(later=False)
             # A link opens nothing until its first call, so one that loses is simply dropped.
-            if self._succeed(old, Binding(old.engine, link), BIND) and self.closed:
+            if not self._succeed(old, Binding(old.engine, link), BIND):
+                continue
+            if self.closed:
                 link.abort(later=False)
+            elif old.link is not None:
+                link.owe(old.link.take_debts())
 
     def notice_fork(self) -> Binding:
         """The binding for this process. No fork hook is needed, as some servers run none."""

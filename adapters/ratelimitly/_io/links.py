@@ -1,12 +1,15 @@
 """What a client's methods call: a link to a driver, for as long as one process and loop last."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ratelimitly_core import Complete, Engine, Guard, Limit, ServerEndpoint, Statistics
 
 from .calls import Call, Start, close_gracefully
+from .collector import Collector
 from .driver import Driver
 from .lobby import Lobby, Visit
 from .runtime import AsyncRuntime, Runtime, SyncRuntime
@@ -18,6 +21,7 @@ _Runtime = TypeVar("_Runtime", bound=Runtime)
 
 class Link(ABC):
     now_ms: Callable[[], float]
+    _lobby: Lobby
 
     @abstractmethod
     def is_current(self) -> bool:
@@ -30,6 +34,18 @@ class Link(ABC):
     @abstractmethod
     def post(self, start: Start) -> None:
         """Start a call that nobody waits for."""
+
+    def owe(self, debts: Sequence[tuple[Limit, int]]) -> None:
+        """Put debts first in their lines, and pay them in the background."""
+        if debts and not self._lobby.closed:
+            self._lobby.new_debts.extend(debts)
+            self._lobby.collect()
+
+    def take_debts(self) -> list[tuple[Limit, int]]:
+        """What is still owed, for the link that succeeds this one."""
+        self._lobby.start_over()
+        debts, self._lobby.new_debts = self._lobby.new_debts, deque()
+        return list(debts)
 
     @abstractmethod
     def warn(self, topic: object, message: str) -> None: ...
@@ -72,6 +88,7 @@ class _LoopLink(Link, Generic[_Runtime]):
         self._settings = settings
         self._driver = Driver(settings, engine, runtime)
         self._lobby = Lobby(settings, runtime.now_ms, runtime.new_signal)
+        self._lobby.collect = partial(runtime.call_soon, Collector(self._lobby, self._driver).run)
 
     @property
     def in_step(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from ratelimitly_core import Complete, Denied, Guard, Limit
-from ratelimitly_core.waiting import Ask, GiveUp, Step, WaitingRoom
+from ratelimitly_core.waiting import Ask, Debts, GiveUp, Step, WaitingRoom
 
 from .calls import is_refusal
 from .runtime import Signal
@@ -22,11 +22,12 @@ _LONGEST_SLEEP_MS = 3_600_000  # platforms refuse timeouts that are too long
 _LOCK_PATIENCE_SECONDS = 1.0
 
 
-class _Hall:
+class Hall:
     """One room, with all that is thrown away along with it."""
 
     def __init__(self, settings: Settings) -> None:
         self.room = WaitingRoom(random_bytes=settings.random_bytes)
+        self.debts = Debts(self.room)
         # Reentrant only because such a lock knows its owner, and so is safe to try to release.
         self.lock = threading.RLock()
         self.sleepers: dict[int, Signal] = {}
@@ -43,7 +44,13 @@ class Lobby:
         self.departed: deque[Visit] = deque()
         """Visits that an exception has ended. Append to it first, and then call `tidy`."""
 
-        self.hall = _Hall(settings)
+        self.new_debts: deque[tuple[Limit, int]] = deque()
+        """What `spend` could not pay. Append to it first, and then call `collect`."""
+
+        self.collect: Callable[[], object] = bool
+        """Has a `Collector` run soon. The link sets it."""
+
+        self.hall = Hall(settings)
         self.closed = False
         self.settings = settings
         self.now_ms = now_ms
@@ -75,7 +82,11 @@ class Lobby:
     def tidy(self) -> None:
         self.in_room(lambda hall: None)
 
-    def in_room(self, action: Callable[[_Hall], _Result]) -> _Result:
+    def start_over(self) -> None:
+        """Replace the room. What was owed in it is in `new_debts` again."""
+        self._replace(self.hall)
+
+    def in_room(self, action: Callable[[Hall], _Result]) -> _Result:
         while True:
             hall = self.hall
             try:
@@ -88,8 +99,13 @@ class Lobby:
                 while self.departed:
                     self.departed[0].leave(hall)
                     self.departed.popleft()
+                has_new_debts = bool(self.new_debts)
+                while self.new_debts:
+                    hall.debts.add(*self.new_debts.popleft(), now_ms=self.now_ms())
                 result = action(hall)
                 self._unlock(hall)
+                if has_new_debts:
+                    self.collect()  # whoever added them may have been interrupted before doing so
                 return result
             except BaseException as error:
                 if is_refusal(error):
@@ -98,20 +114,21 @@ class Lobby:
                     self._replace(hall)
                 raise
 
-    def _unlock(self, hall: _Hall) -> None:
+    def _unlock(self, hall: Hall) -> None:
         signals = [hall.sleepers.get(ticket) for ticket in hall.room.take_woken()]
         hall.lock.release()
         for signal in signals:
             if signal is not None:
                 signal.set()
 
-    def _replace(self, hall: _Hall) -> None:
+    def _replace(self, hall: Hall) -> None:
         if hall is self.hall:
-            self.hall = _Hall(self.settings)
+            self.hall = Hall(self.settings)
         try:  # noqa: SIM105 - `suppress` is Python code, where another signal could land
             hall.lock.release()
         except RuntimeError:
             pass  # it is not this thread's
+        self.new_debts.extend(hall.debts.take_all())
         hall.wake_all()
 
 
@@ -134,7 +151,7 @@ class Visit:
         self.timeout_ms = timeout_ms
         self._deadline_ms = lobby.now_ms() + timeout_ms
         self._horizon_ms = lobby.settings.policy.calculate_horizon_ms()
-        self._hall: _Hall | None = None
+        self._hall: Hall | None = None
         self._ticket = 0
         self._is_asking = False
         self._got_no_decision = False
@@ -163,7 +180,7 @@ class Visit:
             self._got_no_decision = True
             raise outcome.error()
 
-        def note(hall: _Hall) -> None:
+        def note(hall: Hall) -> None:
             if hall is self._hall and self._is_asking:
                 self._is_asking = False
                 hall.room.decided(self._ticket, result, now_ms=self.lobby.now_ms())
@@ -173,14 +190,14 @@ class Visit:
         self.lobby.in_room(note)
         return result.success
 
-    def leave(self, hall: _Hall) -> None:
+    def leave(self, hall: Hall) -> None:
         if hall is self._hall:
             hall.room.leave(self._ticket, no_decision=self._got_no_decision)
             hall.sleepers.pop(self._ticket, None)
         if self.lobby.callers.get(self._caller) is self:
             del self.lobby.callers[self._caller]
 
-    def _next_step(self, hall: _Hall) -> tuple[_Hall, Step]:
+    def _next_step(self, hall: Hall) -> tuple[Hall, Step]:
         now_ms = self.lobby.now_ms()
         if hall is not self._hall:
             left_ms = self.timeout_ms if self._hall is None else self._deadline_ms - now_ms

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from ratelimitly_core import Complete
 from ratelimitly_core.engine import is_interrupt
@@ -66,6 +67,10 @@ class Keeper:
 
     def post(self, start: Start) -> None:
         self._hand_in(partial(self._begin, start, Call(None), self.driver.runtime.now_ms(), []))
+
+    def run(self, job: Callable[[], object]) -> None:
+        """Have the keeper's thread do `job`, and don't wait for it."""
+        self._hand_in(job)
 
     def wake(self) -> None:
         """The lookup has ended."""
@@ -154,7 +159,7 @@ class Keeper:
                 self._jobs.popleft()
             if driver.released:
                 return
-            if driver.calls or driver.engine.deadline_ms is not None:
+            if driver.calls or driver.engine.deadline_ms is not None or driver.alarm_ms < inf:
                 busy_ms = runtime.now_ms()
             elif runtime.now_ms() - busy_ms >= _LINGER_MS:
                 return

@@ -32,6 +32,7 @@ from ratelimitly_core import (
 from ratelimitly_core.engine import is_interrupt
 
 from .._io.calls import Report, Start, close_gracefully
+from .._io.collector import Collector
 from .._io.driver import Driver
 from .._io.links import SyncLink, call_and_wait, call_aside
 from .._io.lobby import Lobby, Visit
@@ -89,6 +90,7 @@ class Pool(SyncLink):
         self._socket_class = socket.socket
         self._lanes: dict[int, _Lane] = {}
         self._keepers: dict[None, Keeper] = {}
+        self._collectors: dict[None, Collector] = {}
         self._closing_bells: dict[None, Bell] = {}
         self._closed = False
         self._has_servers = bool(engine.endpoints)
@@ -98,6 +100,7 @@ class Pool(SyncLink):
         runtime = PollingRuntime()
         self._lookups = Lookups(settings, runtime.run_in_worker, self._use_lookup)
         self._lobby = Lobby(settings, runtime.now_ms, Latch)
+        self._lobby.collect = self._collect
         self._detours = Totals()
         self.now_ms = runtime.now_ms
 
@@ -171,7 +174,22 @@ class Pool(SyncLink):
         self.call(start)
 
     def visit(self, limits: list[Limit], guards: list[Guard], timeout_ms: float) -> Visit:
-        return self._lobby.visit(threading.get_ident(), limits, guards, timeout_ms)
+        keeper = self._keepers.get(None)
+        # A call on the keeper's thread must not wait behind a debt that only the keeper can pay.
+        lobby = self._lobby.apart() if keeper and keeper.is_this_thread() else self._lobby
+        return lobby.visit(threading.get_ident(), limits, guards, timeout_ms)
+
+    def _collect(self) -> None:
+        if self._closed:
+            return
+        try:
+            keeper = self._keeper()
+            keeper.run(self._collectors.setdefault(None, Collector(self._lobby, keeper.driver)).run)
+        except (NoThread, OSError) as error:
+            if is_interrupt(error):
+                raise
+            self.take_debts()  # or they would hold their lines for ever
+            self.warn("debts", f"spend() has forgiven what did not fit: {error}")
 
     def sleep(self, signal: Latch, seconds: float) -> None:
         signal.wait(min(seconds, _LONGEST_SLEEP_SECONDS))

@@ -71,7 +71,7 @@ def rate_limit_headers(decision: Decision) -> dict[str, str]:
         return {}
     tightest = min(outcomes, key=lambda each: (each.passed, each.remaining))
     return {
-        "X-RateLimit-Limit": str(tightest.limit.rate_limit),
+        "X-RateLimit-Limit": str(tightest.limit.capacity),
         "X-RateLimit-Remaining": str(tightest.remaining),
     }
 

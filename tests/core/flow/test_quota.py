@@ -129,3 +129,10 @@ def test_bad_arguments_are_refused(change, kind, message):
     with pytest.raises(kind) as caught:
         QuotaPolicy(**{"limit": LIMIT, "on_no_decision": "wait"} | change)
     assert str(caught.value) == message
+
+
+def test_under_a_unit_a_batch_is_rounded_once_and_shrinks_to_what_fits():
+    policy, machine = asking(Limit("sink", "1000/second", unit=100).cost(35))
+    assert policy.max_records == 28
+    assert policy.charge_for(10).tokens_requested == 4
+    assert decide(policy, machine, deficit=2) == [AskQuota(5)]

@@ -14,6 +14,7 @@ from ._harness import AsyncHarness, SyncHarness
 _T = TypeVar("_T")
 
 _CALLS = {"acquire", "check", "check_rate_limit", "report", "report_latency", "warm_up"}
+_CALLS |= {"peek", "spend"}
 
 
 def as_async(harness: AsyncHarness | SyncHarness) -> AsyncHarness:

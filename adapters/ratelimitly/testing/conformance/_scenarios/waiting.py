@@ -72,3 +72,33 @@ async def acquire_is_woken_by_a_close_from_another_thread(world: World) -> None:
         with expect.raises(ClientClosed):
             await client.acquire(_HOURLY, timeout=5)
         expect.below(watch.seconds, 0.1 + PROMPT)
+
+
+async def a_debt_is_paid_without_another_call(world: World) -> None:
+    limit = Limit("tokens", "1000/300ms", unit=100)
+    async with world.client() as client:
+        expect.equal(await client.spend(limit.cost(1450)), False)
+        await world.until(lambda: sum(_charged(world)) == 15, "the debt to be paid")
+        expect.equal(_charged(world), [10, 5])
+
+
+async def a_debt_goes_before_acquire(world: World) -> None:
+    limit = Limit("tokens", "10/300ms")
+    async with world.client() as client:
+        await client.spend(limit.cost(14))
+        expect.granted(await client.acquire(limit))
+        expect.equal(_charged(world), [10, 4, 1])
+
+
+async def a_debt_does_not_hold_up_a_clean_exit(world: World) -> None:
+    async with world.client() as client:
+        expect.equal(await client.spend(_HOURLY.cost(2)), False)
+        await world.until(lambda: client.statistics().denied, "the debt to be denied")
+        watch = Stopwatch()
+    expect.below(watch.seconds, PROMPT)
+    expect.equal(await client.spend(_HOURLY), False)
+    expect.equal(_charged(world), [1])
+
+
+def _charged(world: World) -> list[int]:
+    return [charge.resources[0].tokens_requested for charge in world.replicas[0].charges]
