@@ -1,7 +1,7 @@
 """A server's reply, read in terms of the limits and guards that were asked about."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._values import GuardResult, RateLimitResult, ResourceResult
 from .limits import Guard, Limit
@@ -122,6 +122,25 @@ class Decision:
                 )
                 waits_ms.append(limit.window_size_ms * min(1, deficit / limit.rate_limit))
         return max(waits_ms) / 1000 if waits_ms else None
+
+    def supposing(self, limits: Sequence[Limit]) -> "Decision":
+        """From this reading of some buckets, the decision that `limits` would get. It is what
+        `peek` returns. `used` stays as it was read, and a bucket that was not read doesn't pass.
+        """
+        readings = {entry.bucket_id: entry for entry in self._result.resources}
+        wanted: dict[bytes, int] = {}
+        entries = []
+        for limit in limits:
+            if reading := readings.get(limit.bucket_id):
+                tokens = limit.tokens_requested
+                wanted[limit.bucket_id] = total = wanted.get(limit.bucket_id, 0) + tokens
+                deficit = min(tokens, reading.actual_rate + total - limit.rate_limit)
+                entries.append(
+                    replace(reading, tokens_deficit=max(deficit, reading.tokens_deficit))
+                )
+        all_fit = len(entries) == len(limits) and not any(each.tokens_deficit for each in entries)
+        result = replace(self._result, success=self.granted and all_fit, resources=tuple(entries))
+        return Decision(result, limits, self._guards)
 
     def __repr__(self) -> str:
         if self:

@@ -100,6 +100,22 @@ class Limit:
             bucket_name += (len(data) << 8 | 0xFF).to_bytes(5, "little") + data
         if type(bucket_name) is not bytes:
             bucket_name = bytes(bucket_name)
+        return self._in_bucket(bucket_name)
+
+    def with_suffix(self, suffix: str | int | UUID) -> Limit:
+        """The same rate in the bucket whose name is this one's with `suffix` added as plain text.
+
+        That is how the Express, Spring and nginx integrations name a user's bucket. Unlike a part
+        of `per`, a suffix can spell another limit's name: "rl:" and "a" is the bucket "rl:a".
+        """
+        if isinstance(suffix, bytes):  # which could imitate a part of `per`
+            raise TypeError("a suffix must be str, int or UUID, not bytes: decode it")
+        if b"\xff" in self._bucket_name:
+            raise ValueError("a name made by per() is not text, so it can't take a suffix")
+        data = _encode(suffix, "a suffix must be str, int or UUID")
+        return self._in_bucket(self._bucket_name + data)
+
+    def _in_bucket(self, bucket_name: bytes) -> Limit:
         limit = _new(Limit)
         fields = limit.__dict__
         fields.update(self.__dict__)
@@ -119,11 +135,13 @@ class Limit:
         return limit
 
     def __repr__(self) -> str:
-        # The parts stay out: they are users' text, and can be API keys.
-        per = ".per(...)" if b"\xff" in self._bucket_name else ""
+        # Parts and suffixes stay out: they are users' text, and can be API keys.
+        text, has_parts, _ = self._bucket_name.partition(b"\xff")
+        suffix = "" if text == self.name.encode() else ".with_suffix(...)"
+        per = ".per(...)" if has_parts else ""
         cost = "" if self.tokens == 1 else f".cost({self.tokens})"
         unit = "" if self.unit == 1 else f", unit={self.unit}"
-        return f"Limit({self.name!r}, {self.rate!r}{unit}){per}{cost}"
+        return f"Limit({self.name!r}, {self.rate!r}{unit}){suffix}{per}{cost}"
 
 
 @dataclass(frozen=True)
@@ -192,7 +210,9 @@ def _check_part_count(count: int) -> None:
         )
 
 
-def _encode(part: object) -> bytes:
+def _encode(
+    part: object, rule: str = "each part of per() must be str, bytes, int or UUID"
+) -> bytes:
     if isinstance(part, int) and not isinstance(part, bool):
         return b"%d" % part
     if isinstance(part, str):
@@ -203,6 +223,4 @@ def _encode(part: object) -> bytes:
 
     if isinstance(part, UUID):
         return str(part).encode()
-    raise TypeError(
-        f"each part of per() must be str, bytes, int or UUID, not {type(part).__name__}"
-    )
+    raise TypeError(f"{rule}, not {type(part).__name__}")

@@ -164,3 +164,11 @@ def test_a_decision_speaks_in_the_callers_own_tokens():
     assert (outcome.used, outcome.remaining, outcome.deficit) == (700, 300, 150)
     assert denial.retry_after == 0.2
     assert decide([(limit.cost(401), 1, 6)]).denied_by == (limit.cost(401),)
+
+
+def test_supposing_never_turns_a_denial_or_a_missing_reading_into_a_grant():
+    reading = decide([(API.cost(0), 0, 4)])
+    assert reading.supposing([API.cost(6)]).limits == (LimitOutcome(API.cost(6), 0, 4),)
+    assert not reading.supposing([API, DAILY])
+    assert decide([(API.cost(0), 1, 0)]).supposing([API]).denied_by == (API,)
+    assert decide([(API.cost(0), 0, 0)], [(DATABASE, 50)]).supposing([API]).denied_by == (DATABASE,)

@@ -211,3 +211,31 @@ def test_a_limit_that_was_pickled_before_units_still_works():
     del vars(old)["unit"], vars(old)["_rounded_up_by"]
     assert pickle.loads(pickle.dumps(old)) == API.cost(3)
     assert (old.tokens, old.cost(2).tokens) == (3, 2)
+
+
+def test_a_suffix_makes_the_flat_name_that_other_integrations_use():
+    express = Limit("rl:", "5/minute")
+    user = UUID(int=7)
+    for suffix, name in [("né", "rl:né"), (42, "rl:42"), (user, f"rl:{user}"), ("", "rl:")]:
+        assert express.with_suffix(suffix).bucket_id == r_client_derive_bucket_id(name, 60_000, 5)
+    assert express.with_suffix("a").with_suffix(":b") == express.with_suffix("a:b")
+    assert LLM.cost(150).with_suffix("a") == LLM.with_suffix("a").cost(150)
+
+
+def test_a_suffix_is_hidden_and_cannot_imitate_a_part():
+    limit = API.with_suffix("secret")
+    assert (limit.name, repr(limit)) == ("api", "Limit('api', '5/minute').with_suffix(...)")
+    assert repr(limit.per("a")) == "Limit('api', '5/minute').with_suffix(...).per(...)"
+    for text in ("\xff\x01\0\0\0a", "\udcff\x01\0\0\0a"):
+        assert API.with_suffix(text).bucket_id != API.per("a").bucket_id
+
+
+@pytest.mark.parametrize("suffix", [b"a", None, True, 1.5])
+def test_a_suffix_is_text(suffix):
+    with pytest.raises(TypeError, match=r"^a suffix must be str, int or UUID, not "):
+        API.with_suffix(suffix)
+
+
+def test_a_suffix_cannot_follow_a_part():
+    with pytest.raises(ValueError, match=r"per\(\) is not text"):
+        API.per("a").with_suffix("b")

@@ -11,7 +11,7 @@ from .._io.calls import Report, Request, warm_up
 from .._io.links import AsyncLink
 from .._io.lobby import Visit
 from .admission import AsyncAdmission
-from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import AsyncClient
 
@@ -42,6 +42,14 @@ class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
         timeout_ms = None if timeout is None else to_ms(timeout)
         outcome = await self._request((rates, guards, label, timeout_ms))
         return decision_from(outcome, rates, guards)
+
+    async def peek(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        rates, guards = split(limits)
+        timeout_ms = None if timeout is None else to_ms(timeout)
+        outcome = await self._request((readings_of(rates), guards, label, timeout_ms), "peek")
+        return decision_from(outcome, rates, guards).supposing(rates)
 
     async def acquire(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None

@@ -221,3 +221,7 @@ def report_of(guard: Any, latency_ms: float) -> Report:
     if not isinstance(guard, Guard):
         raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
     return Report([guard.sample(latency_ms)])
+
+
+def readings_of(limits: list[Limit]) -> list[Limit]:
+    return [limit.cost(0) for limit in limits]

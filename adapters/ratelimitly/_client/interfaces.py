@@ -15,6 +15,8 @@ from ratelimitly_core import (
 )
 from ratelimitly_core.engine import Guards, Label, Resources
 
+from .base import readings_of, split
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -63,6 +65,14 @@ class SyncClient(_Client, Protocol):
 
         `timeout`, in seconds, bounds the whole call. `label` tags it in the service's metrics.
         """
+
+    def peek(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        """The decision that `check` would get now. It spends nothing, and so reserves nothing."""
+        rates, guards = split(limits)  # this body serves fakes that were written without `peek`
+        reading = self.check(*readings_of(rates), *guards, label=label, timeout=timeout)
+        return reading.supposing(rates)
 
     def acquire(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
@@ -117,6 +127,14 @@ class AsyncClient(_Client, Protocol):
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
     ) -> Decision:
         """Ask once, for all the limits and guards or none. Without an answer: `NoDecision`."""
+
+    async def peek(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        """The decision that `check` would get now. It spends nothing, and so reserves nothing."""
+        rates, guards = split(limits)
+        reading = await self.check(*readings_of(rates), *guards, label=label, timeout=timeout)
+        return reading.supposing(rates)
 
     async def acquire(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None

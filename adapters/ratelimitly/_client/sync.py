@@ -11,7 +11,7 @@ from .._io.calls import Report, Request, warm_up
 from .._io.links import SyncLink
 from .._io.lobby import Visit
 from .admission import Admission
-from .base import BaseClient, decision_from, listed, report_of, split, to_ms
+from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import SyncClient
 
@@ -37,6 +37,14 @@ class SyncMethods(BaseClient[SyncLink], SyncClient):
         rates, guards = split(limits)
         outcome = self._request((rates, guards, label, None if timeout is None else to_ms(timeout)))
         return decision_from(outcome, rates, guards)
+
+    def peek(
+        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+    ) -> Decision:
+        rates, guards = split(limits)
+        timeout_ms = None if timeout is None else to_ms(timeout)
+        outcome = self._request((readings_of(rates), guards, label, timeout_ms), "peek")
+        return decision_from(outcome, rates, guards).supposing(rates)
 
     def acquire(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None

@@ -51,3 +51,11 @@ async def admit_runs_no_work_on_a_denial(world: World) -> None:
         await client.check(ORDERS)  # a report would have arrived before this
     expect.equal(caught.error.decision.denied_by, (limit,))
     expect.equal(world.replicas[0].statistics().samples, 0)
+
+
+async def peek_foresees_a_check_and_spends_nothing(world: World) -> None:
+    limit = Limit("logins", "1/hour")
+    async with world.client() as client:
+        expect.granted(await client.peek(limit))
+        expect.granted(await client.check(limit))
+        expect.equal((await client.peek(limit)).denied_by, (limit,))
