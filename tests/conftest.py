@@ -20,6 +20,8 @@ def loopback_report(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(Path(loopback_guard.__file__).parent), prepend=os.pathsep)
         patch.delenv("RATELIMITLY_AUTH_KEY", raising=False)
         patch.delenv("RCLIENT_DNS_SERVER", raising=False)
+        patch.delenv("RATELIMITLY_DNS_SRV", raising=False)
+        patch.delenv("RATELIMITLY_UNIT_MS", raising=False)
         # Or each of the hundreds of processes that tests start would compile our sources anew.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         os.environ[loopback_guard.REPORT_FILE_VARIABLE] = str(report)

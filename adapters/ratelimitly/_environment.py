@@ -1,4 +1,36 @@
 """The environment variables that clients read, and that a local cluster hands out."""
 
+import os
+import re
+
 KEY_VARIABLE = "RATELIMITLY_AUTH_KEY"
 DNS_SERVER_VARIABLE = "RCLIENT_DNS_SERVER"
+DNS_SRV_VARIABLE = "RATELIMITLY_DNS_SRV"
+UNIT_VARIABLE = "RATELIMITLY_UNIT_MS"
+
+
+def dns_srv_from_environment() -> str | None:
+    if _value_of(DNS_SRV_VARIABLE).lower().startswith(("rl-aes1", "rl-cookie1")):
+        raise ValueError(f"{DNS_SRV_VARIABLE} holds an API key: put that in {KEY_VARIABLE}")
+    if not re.fullmatch(r"[\w.-]{0,254}", _value_of(DNS_SRV_VARIABLE)):
+        raise ValueError(
+            f"{DNS_SRV_VARIABLE} must be a domain name, without a scheme or a port. A DNS server's "
+            f"address goes in {DNS_SERVER_VARIABLE}"
+        )
+    return _value_of(DNS_SRV_VARIABLE) or None
+
+
+def unit_ms_from_environment() -> int | None:
+    if not _value_of(UNIT_VARIABLE):
+        return None
+    if match := re.fullmatch(r"0*([1-9][0-9]{0,8}) ?(?:ms)?", _value_of(UNIT_VARIABLE).lower()):
+        return int(match[1])
+    raise ValueError(f"{UNIT_VARIABLE} must be a whole number of milliseconds above 0, such as 80")
+
+
+def _value_of(variable: str) -> str:
+    """Without what an environment file leaves around it.
+
+    It could be a misplaced key, so callers keep it out of their messages and their locals.
+    """
+    return os.environ.get(variable, "").strip("\ufeff'\" \t\r\n")

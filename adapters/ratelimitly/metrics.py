@@ -14,7 +14,10 @@ from ratelimitly_core import (
     RCLIENT_ERR_IO,
     RCLIENT_ERR_NOMEM,
     RCLIENT_ERR_TIMEOUT,
+    Complete,
+    Decision,
     HeldBack,
+    Limit,
     Statistics,
 )
 
@@ -48,6 +51,9 @@ _FAILURES = {
     RCLIENT_ERR_NOMEM: "shed",
 }
 _OUTCOMES = ("granted", "denied", "held_back", "cancelled", "peek", "spend", *_FAILURES.values())
+_MAX_LIMIT_NAMES = 256
+_MAX_NAME_LENGTH = 200
+_OTHER_LIMITS = "(other)"
 # The SDK's own boundaries suit milliseconds: every decision would be in the first of them.
 _DURATION_BOUNDARIES = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01),
@@ -78,10 +84,12 @@ def instrument(
     *,
     meter_provider: MeterProvider | None = None,
     attributes: _Attributes | None = None,
+    by_limit: bool = False,
 ) -> None:
     """Record `client`'s metrics, with `attributes` on each, from now until `uninstrument`.
 
-    Without `meter_provider` they go to the global one, which may be set later.
+    Without `meter_provider` they go to the global one, which may be set later. `by_limit` also
+    counts decisions by each limit's name, which never includes a part of `per` or a suffix.
     """
     if not isinstance(client, BaseClient):
         raise TypeError(
@@ -90,7 +98,9 @@ def instrument(
     with _lock:
         if client in _probes:
             raise ValueError("this client is instrumented already: call uninstrument() first")
-        _probes[client] = _Probe(client, _instruments_of(meter_provider), attributes or {})
+        _probes[client] = _Probe(
+            client, _instruments_of(meter_provider), attributes or {}, by_limit
+        )
 
 
 def uninstrument(client: SyncClient | AsyncClient) -> None:
@@ -134,6 +144,10 @@ class _Instruments:
         self.decisions = meter.create_counter(
             "ratelimitly.decisions", "{request}", "Requests for a decision, by outcome"
         )
+        self.limit_decisions = meter.create_counter(
+            "ratelimitly.limit.decisions", "{request}", "Requests, by limit's name and outcome"
+        )
+        self._limit_names: set[str] = set()
         self.duration = meter.create_histogram(
             "ratelimitly.decision.duration",
             "s",
@@ -148,6 +162,13 @@ class _Instruments:
         ):
             for field, (name, unit, description) in table.items():
                 create(f"ratelimitly.{name}", [partial(self._observe, field)], unit, description)
+
+    def attribute_for(self, limit_name: str) -> str:
+        """An application may put users' text in a name, so the names are bounded."""
+        name = limit_name[:_MAX_NAME_LENGTH]
+        if len(self._limit_names) < _MAX_LIMIT_NAMES:
+            self._limit_names.add(name)
+        return name if name in self._limit_names else _OTHER_LIMITS
 
     def _observe(self, field: str, options: CallbackOptions) -> Iterable[Observation]:
         values = self.totals.get(field, Counter())
@@ -166,8 +187,13 @@ class _Probe:
     """Watches one client, which it must not keep alive: a dropped client closes its sockets."""
 
     def __init__(
-        self, client: BaseClient[Any], instruments: _Instruments, attributes: _Attributes
+        self,
+        client: BaseClient[Any],
+        instruments: _Instruments,
+        attributes: _Attributes,
+        by_limit: bool,
     ) -> None:
+        self._by_limit = by_limit
         self.instruments = instruments
         self.series = frozenset(attributes.items())
         self._attributes = {name: {**attributes, "outcome": name} for name in _OUTCOMES}
@@ -212,6 +238,23 @@ class _Probe:
             name = "held_back" if held_back else _FAILURES[outcome.status]
         self.instruments.decisions.add(1, self._attributes[name])
         self.instruments.duration.record(seconds, self._attributes[name])
+        if self._by_limit:
+            self._count_limits(passage, outcome, name)
+
+    def _count_limits(self, passage: Passage, outcome: Outcome, outcome_name: str) -> None:
+        """Limits that share a name, as those of `Limit.many` do, count once in a request."""
+        limits = [each for each in passage.request[0] or () if isinstance(each, Limit)]
+        attribute_for = self.instruments.attribute_for
+        outcomes = {attribute_for(limit.name): outcome_name for limit in limits}
+        if outcome_name == "denied" and isinstance(outcome, Complete) and outcome.result:
+            outcomes = dict.fromkeys(outcomes, "denied_by_other")
+            for each in Decision(outcome.result, limits).denied_by:
+                outcomes[attribute_for(each.name)] = "denied"
+        common = dict(self.series)
+        for limit_name, name in outcomes.items():
+            self.instruments.limit_decisions.add(
+                1, {**common, "limit": limit_name, "outcome": name}
+            )
 
 
 _lock = threading.RLock()

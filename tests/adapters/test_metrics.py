@@ -11,12 +11,14 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import ratelimitly.asyncio
-from ratelimitly import Limit, NoDecision, default_request_policy
+from ratelimitly import Limit, NoDecision, ResourceRequest, default_request_policy
 from ratelimitly.blocking import Client
 from ratelimitly.flow import FlowControlledClient
 from ratelimitly.local import LocalCluster
 from ratelimitly.metrics import OpenTelemetryFlowMetrics, instrument, uninstrument
 from ratelimitly_core import flow
+from ratelimitly_core.testing import Partition
+from tests.adapters.virtual import sync_client
 
 ONE = Limit("secret-name", "1/hour")
 
@@ -193,3 +195,50 @@ def test_the_missing_extra_is_named():
     program = "import sys; sys.modules['opentelemetry'] = None; import ratelimitly.metrics"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "install ratelimitly-core[metrics]" in done.stderr
+
+
+def by_limit(collector):
+    points = collector.points("limit.decisions")
+    return {(each.attributes["limit"], each.attributes["outcome"]): each.value for each in points}
+
+
+def test_by_limit_counts_names_and_never_users(collector):
+    plan = [limit.per("secret-user") for limit in Limit.many("plan", "9/hour; 99/day")]
+    login = Limit("login:", "1/hour").with_suffix("secret-user")
+    with sync_client() as client:
+        instrument(client, meter_provider=collector.provider, attributes={"a": 1}, by_limit=True)
+        for _ in range(3):
+            client.check(*plan, login)
+        client.check_rate_limit([ResourceRequest(bytes(16), 1000, 5)])
+        client.simulation.inject(Partition())
+        with pytest.raises(NoDecision):
+            client.check(login)
+        assert by_limit(collector) == {
+            ("plan", "granted"): 1,
+            ("plan", "denied_by_other"): 2,
+            ("login:", "granted"): 1,
+            ("login:", "denied"): 2,
+            ("login:", "timed_out"): 1,
+        }
+        assert {each.attributes["a"] for each in collector.points("limit.decisions")} == {1}
+        assert "secret" not in collector.reader.get_metrics_data().to_json()
+
+
+def test_limits_names_are_bounded(collector):
+    with sync_client() as client:
+        instrument(client, meter_provider=collector.provider, by_limit=True)
+        for number in [*range(300), 0]:
+            client.check(Limit(f"{number:<300}", "5/s"))
+        counts = by_limit(collector)
+    assert len(counts) == 257
+    assert (counts["(other)", "granted"], counts[f"{0:<200}", "granted"]) == (44, 2)
+
+
+def test_peek_and_spend_are_neither_grants_nor_denials(collector):
+    with sync_client() as client:
+        instrument(client, meter_provider=collector.provider)
+        client.peek(ONE)
+        client.spend(ONE)
+        client.spend(ONE)
+        assert collector.values("decisions", by="outcome") == {"peek": 1, "spend": 2}
+        assert by_limit(collector) == {}

@@ -14,11 +14,13 @@ from .admission import AsyncAdmission
 from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import AsyncClient
+from .sizes import warn_if_oversized
 
 
 class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
     def _request(self, request: Request, purpose: Purpose = "decide") -> Awaitable[Complete]:
         """Every request for a decision passes through here."""
+        warn_if_oversized(request)
         link = self._link()
         return self._intercept(link, request, purpose) if self._interceptors else link.call(request)
 

@@ -14,11 +14,13 @@ from .admission import Admission
 from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import SyncClient
+from .sizes import warn_if_oversized
 
 
 class SyncMethods(BaseClient[SyncLink], SyncClient):
     def _request(self, request: Request, purpose: Purpose = "decide") -> Complete:
         """Every request for a decision passes through here."""
+        warn_if_oversized(request)
         link = self._link()
         if not self._interceptors:
             return link.call(request)

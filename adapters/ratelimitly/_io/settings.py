@@ -16,6 +16,7 @@ from ratelimitly_core import (
 )
 
 from .. import _install  # noqa: F401 - warns even when the official package has our __init__
+from .._environment import UNIT_VARIABLE, dns_srv_from_environment, unit_ms_from_environment
 from .dns import Lookup, LookupFailed, look_up, parse_dns_server
 from .sockets import SocketFactory
 
@@ -62,8 +63,8 @@ class Settings:
         if dns_server is not None:
             parse_dns_server(dns_server)
         self.auth_info = auth_info
-        self.dns_srv = dns_srv or auth_info.default_dns_srv
-        self.policy = default_request_policy() if policy is None else policy
+        self.dns_srv = dns_srv or dns_srv_from_environment() or auth_info.default_dns_srv
+        self.policy = _default_policy(auth_info) if policy is None else policy
         self.socket_factory = socket_factory
         self.random_bytes = sources.random_bytes
         self.engine_options = {"unix_ms": clock_ms or _wall_clock_ms, **engine_options}
@@ -85,6 +86,19 @@ class Settings:
             return error
         except BaseException as error:
             return LookupFailed(f"the resolver raised {error!r}")
+
+
+def _default_policy(auth_info: AuthKeyInfo) -> RequestPolicy:
+    unit_ms = unit_ms_from_environment()
+    if unit_ms is None:
+        return default_request_policy()
+    longest_ms = auth_info.dedup_ttl_ms_max // default_request_policy(1).calculate_horizon_ms()
+    if unit_ms > longest_ms:
+        raise ValueError(
+            f"{UNIT_VARIABLE} must be at most {longest_ms} with this key, whose dedup_ttl_ms_max "
+            f"is {auth_info.dedup_ttl_ms_max}, not {unit_ms}"
+        )
+    return default_request_policy(unit_ms)
 
 
 def _wall_clock_ms() -> int:

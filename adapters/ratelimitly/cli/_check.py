@@ -9,6 +9,7 @@ import click
 
 from ratelimitly_core import Limit, NoDecision, default_request_policy, parse_auth_key
 
+from .._environment import UNIT_VARIABLE, unit_ms_from_environment
 from ._common import Misuse, as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ _DNS_WAIT_MS = 15_000
 @click.option(
     "--unit-ms",
     type=click.IntRange(1),
-    help=f"The policy's unit.  [default: {_PATIENT_UNIT_MS}, or less if the key demands]",
+    help=f"The policy's unit.  [default: {UNIT_VARIABLE}; else {_PATIENT_UNIT_MS}, or less if the "
+    "key demands]",
 )
 @key_file_option
 @dns_srv_option
@@ -74,6 +76,7 @@ def check(
             auth_key, dns_server = cluster.auth_key, cluster.dns_server
         else:
             auth_key = read_key(key_file)
+        unit_ms = unit_ms or unit_ms_from_environment()
         if unit_ms is None:
             # Loopback loses nothing, so there a long unit costs nothing and rides out stalls.
             longest_ms = parse_auth_key(auth_key).dedup_ttl_ms_max // _UNITS_IN_HORIZON

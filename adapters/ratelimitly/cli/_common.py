@@ -23,7 +23,9 @@ key_file_option = click.option(
     help=f"Read the key from this file (- for standard input), not from {KEY_VARIABLE}.",
 )
 dns_srv_option = click.option(
-    "--dns-srv", metavar="DOMAIN", help="The domain of the SRV records.  [default: from the key]"
+    "--dns-srv",
+    metavar="DOMAIN",
+    help="The domain of the SRV records.  [default: RATELIMITLY_DNS_SRV, or from the key]",
 )
 dns_server_option = click.option(
     "--dns-server",

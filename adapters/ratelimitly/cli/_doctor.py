@@ -9,11 +9,13 @@ import click
 
 from ratelimitly_core import FixedSchedule, RequestPolicy
 
-from ._common import dns_server_option, dns_srv_option, key_file_option
+from .._environment import UNIT_VARIABLE, dns_srv_from_environment, unit_ms_from_environment
+from ._common import as_misuse, dns_server_option, dns_srv_option, key_file_option
 
 if TYPE_CHECKING:
     from ._examination import Examination
 
+_DEFAULT_UNIT_MS = 20
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
@@ -21,7 +23,11 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 @key_file_option
 @dns_srv_option
 @dns_server_option
-@click.option("--unit-ms", type=click.IntRange(1, 60_000), default=20, help="Your policy's unit.")
+@click.option(
+    "--unit-ms",
+    type=click.IntRange(1, 60_000),
+    help=f"Your policy's unit.  [default: {UNIT_VARIABLE}, or {_DEFAULT_UNIT_MS}]",
+)
 @click.option("--replay-count", type=click.IntRange(0, 2000), default=1, help="Its replays.")
 @click.option(
     "--final-receive-units", type=click.IntRange(0, 2000), default=1, help="Its final interval."
@@ -35,7 +41,7 @@ def doctor(
     key_file: str | None,
     dns_srv: str | None,
     dns_server: str | None,
-    unit_ms: int,
+    unit_ms: int | None,
     replay_count: int,
     final_receive_units: int,
     probes: int,
@@ -49,6 +55,9 @@ def doctor(
     """
     from ._examination import examine
 
+    with as_misuse():
+        dns_srv = dns_srv or dns_srv_from_environment()
+        unit_ms = unit_ms or unit_ms_from_environment() or _DEFAULT_UNIT_MS
     policy = RequestPolicy(unit_ms, replay_count, FixedSchedule(1), final_receive_units)
     examination = examine(key_file, dns_srv, dns_server, policy, probes, timeout_ms / 1000)
     if as_json:

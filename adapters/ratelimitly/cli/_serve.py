@@ -6,7 +6,7 @@ import shlex
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal
 
@@ -19,12 +19,31 @@ if TYPE_CHECKING:
     from ..local import LocalCluster
 
 _SECONDS_BETWEEN_COLLECTIONS = 0.1
+_SECONDS_BETWEEN_LOOKS = 0.5
+_QUIET_SECONDS = 30
+_WHY_IGNORED = {
+    "wrong_key_id": "the client has another key. Give it this run's, or keep one with --key-file",
+    "wrong_auth_mode": "the client's key is of the other type, AES or cookie. Give it this run's",
+    "auth_failed": "the client's key has this id but another secret. Give it this run's",
+    "stale_timestamp": "the client's clock is over 30 s from this machine's",
+    "ttl_over_quota": "the policy's horizon is over the key's dedup_ttl_ms_max",
+    "window_over_quota": "a limit's window is over the key's rate_window_size_ms_max",
+    "oversized": "a datagram may have at most 1,200 bytes",
+    "wrong_pdu_type": "it is neither a request nor a latency report",
+    "malformed": "it is not in RateLimitly's format, as when a DNS query goes to a replica's port",
+}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--replicas", type=click.IntRange(1, 64), default=3, help="How many servers.")
 @click.option("--host", metavar="IP", default="127.0.0.1", help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    help="The first replica's UDP port, which the others follow; 0 picks free ones.",
+)
 @click.option(
     "--dns-port", type=click.IntRange(0, 65535), default=0, help="The DNS port; 0 picks a free one."
 )
@@ -40,6 +59,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def serve(
     replicas: int,
     host: str,
+    port: int,
     dns_port: int,
     key_file: str | None,
     auth_type: Literal["aes", "cookie"] | None,
@@ -48,7 +68,7 @@ def serve(
     """Run a local cluster, for development and tests.
 
     It prints two export lines, with which an unchanged application uses it. With --key-file and
-    --dns-port they stay the same across restarts.
+    --dns-port they stay the same across restarts. While it runs, it says why it ignores datagrams.
     """
     from ..local import LocalCluster
 
@@ -60,6 +80,7 @@ def serve(
                 auth_key=read_key(key_file) if key_is_kept else None,
                 auth_type=auth_type,
                 host=host,
+                port=port,
                 dns_port=dns_port,
             )
             stack.enter_context(cluster)
@@ -72,10 +93,36 @@ def serve(
         click.echo(f"# Replicas listen on {host}, UDP ports {ports}. Ctrl-C stops them.", err=True)
         for name, value in cluster.environ.items():
             click.echo(f"export {name}={shlex.quote(value)}")
-        _collect_only_new_garbage()
+        _collect_only_new_garbage(meanwhile=_IgnoredDatagrams(cluster).explain)
 
 
-def _collect_only_new_garbage() -> None:
+class _IgnoredDatagrams:
+    """A client sees only a timeout, so the server has to say what was wrong."""
+
+    def __init__(self, cluster: "LocalCluster") -> None:
+        self._cluster = cluster
+        self._told: Counter[str] = Counter()
+        self._quiet_until: dict[str, float] = {}
+        self._next_look = 0.0
+
+    def explain(self) -> None:
+        now = time.monotonic()
+        if now < self._next_look:
+            return
+        self._next_look = now + _SECONDS_BETWEEN_LOOKS
+        ignored: Counter[str] = Counter()
+        for replica in self._cluster.replicas:
+            ignored.update(replica.statistics().ignored)
+        for reason, count in (ignored - self._told).items():
+            if now >= self._quiet_until.get(reason, now):
+                self._quiet_until[reason] = now + _QUIET_SECONDS
+                self._told[reason] += count
+                what = "1 datagram" if count == 1 else f"{count} datagrams"
+                with suppress(OSError):  # nobody reads standard error any more
+                    click.echo(f"# Ignored {what} ({reason}): {_WHY_IGNORED[reason]}.", err=True)
+
+
+def _collect_only_new_garbage(meanwhile: Callable[[], None]) -> None:
     """Runs for ever. A full collection visits every bucket, which takes longer than a horizon.
 
     So what survives one collection is frozen, and spared by the next. Buckets hold no cycles:
@@ -84,6 +131,7 @@ def _collect_only_new_garbage() -> None:
     gc.disable()
     try:
         while True:
+            meanwhile()
             gc.collect()
             gc.freeze()
             time.sleep(_SECONDS_BETWEEN_COLLECTIONS)

@@ -24,7 +24,8 @@ class LocalCluster:
     Use it in `with`, or call `start` and `close`. Without `auth_key` it makes a key of
     `auth_type`. `record_charges` keeps every grant for `LocalReplica.charges`, without bound.
     `dns_faults` gives the replicas names that only this DNS server knows, for
-    `LocalReplica.fail_dns` and `delay_dns`.
+    `LocalReplica.fail_dns` and `delay_dns`. With `port`, the replicas listen on that UDP port and
+    the ones after it.
     """
 
     def __init__(
@@ -34,12 +35,15 @@ class LocalCluster:
         auth_key: str | None = None,
         auth_type: Literal["aes", "cookie"] | None = None,
         host: str = "127.0.0.1",
+        port: int = 0,
         dns_port: int = 0,
         dns_ttl_s: int = 1,
         record_charges: bool = False,
         dns_faults: bool = False,
     ) -> None:
         self._replica_count = require_int("replicas", replicas, 1, MAX_ENDPOINTS)
+        require_int("port", port, 0, U16_MAX + 1 - replicas)
+        self._ports = range(port, port + replicas) if port else [0] * replicas
         self._dns_port = require_int("dns_port", dns_port, 0, U16_MAX)
         try:
             auth_info = parse_auth_key(
@@ -75,7 +79,7 @@ class LocalCluster:
                 lambda: self.endpoints,
                 lambda: {each.endpoint.target: each._dns_fault for each in self._replicas},
             )
-            self._replicas = [LocalReplica(self._site) for _ in range(self._replica_count)]
+            self._replicas = [LocalReplica(self._site, port) for port in self._ports]
             self._loop.start()
         except BaseException:
             self._loop.close()

@@ -36,10 +36,11 @@ class LocalReplica:
     _model: Replica
     _dns_fault: AddressFault
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, port: int = 0) -> None:
         self._site = site
         self._socket: RawSocket | None = None
-        self._port = 0
+        self._port = port
+        self._has_fixed_port = port != 0
         self._charges: list[Charge] = []
         self._start()
 
@@ -119,7 +120,13 @@ class LocalReplica:
         site = self._site
         try:
             sock = bind_udp(site.host, self._port)
-        except OSError:
+        except OSError as error:
+            if self._has_fixed_port:
+                raise OSError(
+                    error.errno,
+                    f"a replica can't listen on {site.host}, port {self._port} ({error.strerror}): "
+                    "start at a port that has a free one for each replica, or at 0",
+                ) from None
             sock = bind_udp(site.host, 0)  # the old port was taken while the replica was stopped
         self._socket = sock
         self._port = sock.getsockname()[1]

@@ -5,7 +5,7 @@ from functools import lru_cache
 from textwrap import shorten
 from typing import Any, cast
 
-from ratelimitly_core import AuthKeyInfo, RequestPolicy, encode_auth_key
+from ratelimitly_core import AuthKeyInfo, RequestPolicy, default_request_policy, encode_auth_key
 from ratelimitly_core.testing import CheckedEngine, Host, Simulation
 
 from .._client.base import OwnClient
@@ -108,9 +108,11 @@ class SimulatedBase(OwnClient[Any]):
                 raise TypeError(f"{name} comes from the simulation: leave it out")
         self._simulation = simulation or Simulation()
         self._host = host = self._simulation.add_host()
+        # The environment must not change a simulated run.
+        options.setdefault("dns_srv", self._simulation.auth_info.default_dns_srv)
         super().__init__(
             _key_text(self._simulation.auth_info),
-            policy=policy,
+            policy=default_request_policy() if policy is None else policy,
             resolver=lambda dns_srv: host.resolve(),
             clock_ms=host.unix_ms,
             **options,

@@ -1,14 +1,17 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from ratelimitly import Limit, default_request_policy
+from ratelimitly import Limit, TimedOut, default_request_policy
 from ratelimitly.blocking import Client
+from ratelimitly.cli._serve import _WHY_IGNORED
+from ratelimitly.local import new_auth_key
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="sends POSIX signals")
 
@@ -92,3 +95,43 @@ def test_a_damaged_key_file_is_left_as_it_is(run, tmp_path):
     key_file.write_text("my notes")
     assert run("serve", "--key-file", key_file).exit_code == 2
     assert key_file.read_text() == "my notes"
+
+
+def two_free_ports():
+    """The first of them. They are below the range from which the system hands ports out."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000, 2):
+        with suppress(OSError), ExitStack() as stack:
+            for each in (port, port + 1):
+                stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", each))
+            return port
+    pytest.fail("no two ports are free")
+
+
+def test_on_fixed_ports_it_says_as_it_runs_why_it_ignores_datagrams(start_cluster):
+    assert set(_WHY_IGNORED) == set(start_cluster(1).replicas[0].statistics().ignored)
+    port = two_free_ports()
+    with serving("--replicas", 2, "--port", port) as (process, environ):
+        assert f"UDP ports {port}, {port + 1}." in process.stderr.readline()
+        options = {"dns_server": environ["RCLIENT_DNS_SERVER"], "dns_wait_ms": 30_000}
+        with Client(new_auth_key(), **options) as client:
+            with pytest.raises(TimedOut):
+                client.check(Limit("a", "1/s"))
+            assert "(wrong_key_id): the client has another key" in process.stderr.readline()
+            with pytest.raises(TimedOut):
+                client.check(Limit("a", "1/s"))
+        with socket.socket(type=socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"hello", ("127.0.0.1", port + 1))
+        assert process.stderr.readline().startswith("# Ignored 1 datagram (malformed): ")
+        assert "# Ignored" not in stop(process, signal.SIGTERM)
+
+
+def test_a_fixed_port_is_never_swapped_for_another(run, start_cluster):
+    port = two_free_ports()
+    [replica] = start_cluster(1, port=port + 1).replicas
+    replica.restart()
+    assert replica.endpoint.address[1] == port + 1
+    result = run("serve", "--replicas", 2, "--port", port)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert f"can't listen on 127.0.0.1, port {port + 1}" in result.stderr
+    start_cluster(1, port=port)  # the failed start has given it back
+    assert "port must be from 0 to 65,533" in run("serve", "--port", 65_534).stderr

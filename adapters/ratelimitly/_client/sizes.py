@@ -1,0 +1,39 @@
+"""Warnings for requests that fit a datagram, but exceed what the official clients would send."""
+
+from typing import Any
+
+from .._log import logger
+
+_MAX_ENTRIES = 16
+_MAX_LABEL_BYTES = 256
+
+_warned: set[str] = set()
+
+
+def warn_if_oversized(request: tuple[Any, Any, object, object]) -> None:
+    """Once in a process for each cause. A wrong type is left to the engine, which refuses it."""
+    limits, guards, label, _ = request
+    if limits and len(limits) > _MAX_ENTRIES:
+        _warn_once("limits", len(limits), _MAX_ENTRIES)
+    if guards and len(guards) > _MAX_ENTRIES:
+        _warn_once("guards", len(guards), _MAX_ENTRIES)
+    if label and (size := _size_of(label)) > _MAX_LABEL_BYTES:
+        _warn_once("bytes in its label", size, _MAX_LABEL_BYTES)
+
+
+def _size_of(label: object) -> int:
+    if isinstance(label, str):
+        return len(label if label.isascii() else label.encode(errors="replace"))
+    return len(label) if isinstance(label, bytes | bytearray | memoryview) else 0
+
+
+def _warn_once(what: str, count: int, most: int) -> None:
+    if what not in _warned:
+        _warned.add(what)  # first, as a log handler may make such a request itself
+        logger.warning(
+            "a request has %d %s, and the hosted servers may take only %d: if it times out, "
+            "that may be why. This is said only once",
+            count,
+            what,
+            most,
+        )
