@@ -252,3 +252,31 @@ def test_a_debt_lapses_ten_windows_or_a_minute_after_it_last_grew(rate, life_ms)
         assert len(rig.debts.take_payments(now_ms=now_ms)) == payments
         assert rig.debts.take_forgiven() == forgiven
         assert rig.room.is_empty == (not payments)
+
+
+def test_paying_two_debts_wakes_the_first_waiter_of_each_and_leaves_their_lines():
+    rig = Rig(TOKENS.cost(100), OTHER.cost(50))
+    tickets = []
+    for limit in (TOKENS, OTHER):
+        ticket, _ = rig.wait(limit)
+        rig.room.decided(ticket, rig.ask([limit]).result, now_ms=0)
+        rig.wait(limit)
+        rig.debts.add(limit, 1, now_ms=10_000)
+        tickets.append(ticket)
+    rig.room.take_woken()
+    for payment in rig.debts.take_payments(now_ms=10_000):
+        rig.debts.settle(payment, rig.ask([payment], 10_000), now_ms=10_000)
+    assert sorted(rig.room.take_woken()) == tickets
+    for ticket in range(1, 5):
+        rig.room.leave(ticket)
+    assert rig.room.is_empty
+
+
+def test_a_debt_takes_even_one_token_as_it_returns():
+    rig = Rig()
+    for cost, now_ms in [(1, 0), (99, 5000)]:
+        ticket, _ = rig.wait(TOKENS.cost(cost), now_ms)
+        rig.room.decided(ticket, rig.ask([TOKENS.cost(cost)], now_ms).result, now_ms=now_ms)
+    rig.debts.add(TOKENS, 200, now_ms=9700)
+    assert rig.debts.take_forgiven() == []
+    assert [rig.collect() for _ in range(3)] == [(9700, 100), (10_000, 100), (10_000, 1)]
