@@ -4,7 +4,7 @@ Nothing here reads a clock or does I/O. Time comes in as `now_ms`, from any mono
 `ratelimitly.sink` has the writers that run it on an event loop or on threads.
 """
 
-from ._breaker import CircuitBreakerRateLimitingStrategy, State
+from ._breaker import BreakerChange, CircuitBreakerRateLimitingStrategy, State
 from ._composition import (
     MetricsEnabledRateLimitingStrategy,
     MultiTierRateLimitingStrategy,
@@ -13,12 +13,20 @@ from ._composition import (
 )
 from ._gate import StrategyGate
 from ._gradient import GradientRateLimitingStrategy
-from ._interfaces import FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo, ScalingStrategy
+from ._interfaces import (
+    BasicRateLimitingStrategy,
+    FlowMetrics,
+    RateLimitingStrategy,
+    RequestInfo,
+    ResultInfo,
+    ScalingStrategy,
+)
 from ._quota import QuotaPolicy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scalers import (
     AIMDScalingStrategy,
     ExponentialBackoffScalingStrategy,
+    NoOpScalingStrategy,
     PercentileBasedScalingStrategy,
     TCPLikeScalingStrategy,
 )
@@ -46,6 +54,8 @@ __all__ = [
     "AdaptiveRateLimitingStrategy",
     "AskQuota",
     "AsyncSinkWriterConfiguration",
+    "BasicRateLimitingStrategy",
+    "BreakerChange",
     "CancelBatch",
     "CircuitBreakerRateLimitingStrategy",
     "CongestionControlRateLimitingStrategy",
@@ -56,6 +66,7 @@ __all__ = [
     "MovingAverage",
     "MultiTierRateLimitingStrategy",
     "NoOpRateLimitingStrategy",
+    "NoOpScalingStrategy",
     "PercentileBasedScalingStrategy",
     "Phase",
     "QuotaPolicy",

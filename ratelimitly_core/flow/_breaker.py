@@ -3,8 +3,7 @@
 import enum
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from . import _checks
 from ._in_flight import InFlight
@@ -20,6 +19,25 @@ class State(enum.Enum):
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"
+
+
+@dataclass(frozen=True, slots=True)
+class BreakerChange:
+    """The notice of a breaker's move, as `take_notices` hands it out for a driver to log.
+
+    Calling it calls the breaker's `on_transition`, if there is one.
+    """
+
+    old: State
+    new: State
+    at_ms: float
+    on_transition: Callable[[State, State, float], object] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    def __call__(self) -> None:
+        if self.on_transition is not None:
+            self.on_transition(self.old, self.new, self.at_ms)
 
 
 @dataclass(slots=True)
@@ -42,7 +60,8 @@ class CircuitBreakerRateLimitingStrategy:
 
     `on_transition(old, new, at_ms)` is called from the two `register` methods only, so the move
     to half-open is reported when the first probe starts, with the time at which it happened.
-    Behind a gate or a writer, it is called just afterwards, outside their locks.
+    Behind a gate or a writer, it is called just afterwards, outside their locks, and the move
+    is logged.
     """
 
     def __init__(
@@ -80,7 +99,7 @@ class CircuitBreakerRateLimitingStrategy:
         self._slices: deque[_Slice] = deque()
         self._probe_starts_ms: list[float] = []
         self._probes_passed = 0
-        self._unannounced: deque[tuple[State, State, float]] = deque()
+        self._unannounced: deque[BreakerChange] = deque()
 
     def state(self, now_ms: float) -> State:
         """The state at `now_ms`. Asking changes nothing."""
@@ -165,7 +184,7 @@ class CircuitBreakerRateLimitingStrategy:
             self._move_to(State.HALF_OPEN, self._half_open_at_ms)
 
     def _move_to(self, state: State, at_ms: float) -> None:
-        self._unannounced.append((self._state, state, at_ms))
+        self._unannounced.append(BreakerChange(self._state, state, at_ms, self._on_transition))
         self._state = state
         if state is State.OPEN:
             self._half_open_at_ms = at_ms + self._timeout_ms
@@ -177,6 +196,4 @@ class CircuitBreakerRateLimitingStrategy:
     def _announce(self, about: RequestInfo | ResultInfo) -> None:
         # Last of all, so that a callback that raises leaves the breaker consistent.
         while self._unannounced:
-            transition = self._unannounced.popleft()
-            if self._on_transition is not None:
-                notify(about, partial(self._on_transition, *transition))
+            notify(about, self._unannounced.popleft())

@@ -7,8 +7,16 @@ from contextlib import ExitStack
 from . import _checks
 from ._breaker import CircuitBreakerRateLimitingStrategy
 from ._in_flight import InFlight
-from ._interfaces import ANY_SIZE, FlowMetrics, RateLimitingStrategy, RequestInfo, ResultInfo
+from ._interfaces import (
+    ANY_SIZE,
+    BasicRateLimitingStrategy,
+    FlowMetrics,
+    RateLimitingStrategy,
+    RequestInfo,
+    ResultInfo,
+)
 from ._notices import notify
+from ._polling import Polled, checked_strategy
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 
@@ -36,14 +44,14 @@ class NoOpRateLimitingStrategy:
 
 
 class MultiTierRateLimitingStrategy:
-    """Lets a request start when every one of `strategies` does. Their order doesn't matter."""
+    """Lets a request start when every one of `strategies` does, so always if there are none.
 
-    def __init__(self, *strategies: RateLimitingStrategy) -> None:
-        if not strategies:
-            raise ValueError("strategies must hold at least one strategy")
-        for strategy in strategies:
-            _checks.instance("each of strategies", strategy, RateLimitingStrategy)
-        self._tiers = strategies
+    Their order doesn't matter.
+    """
+
+    def __init__(self, *strategies: BasicRateLimitingStrategy) -> None:
+        tiers = [checked_strategy("each of strategies", strategy) for strategy in strategies]
+        self._tiers = tiers or [NoOpRateLimitingStrategy()]
         parts = [id(part) for part in innermost(self)]
         if len(set(parts)) < len(parts):
             raise ValueError(
@@ -87,12 +95,12 @@ class MetricsEnabledRateLimitingStrategy:
     | name                 | kind      | meaning                                             |
     | `requests_allowed`   | counter   | requests started                                    |
     | `requests_blocked`   | counter   | requests that had to wait, however often they asked |
-    | `current_batch_size` | gauge     | the size of the last request started                |
+    | `current_batch_size` | gauge     | the delegate's maximum batch                        |
     | `request_latency`    | histogram | milliseconds from start to completion               |
     """
 
-    def __init__(self, delegate: RateLimitingStrategy, metrics: FlowMetrics) -> None:
-        self._delegate = _checks.instance("delegate", delegate, RateLimitingStrategy)
+    def __init__(self, delegate: BasicRateLimitingStrategy, metrics: FlowMetrics) -> None:
+        self._delegate = checked_strategy("delegate", delegate)
         self._metrics = _checks.instance("metrics", metrics, FlowMetrics)
         self._wait_is_counted = False
 
@@ -100,13 +108,14 @@ class MetricsEnabledRateLimitingStrategy:
         self._delegate.register_in_flight_request(request, now_ms)
         self._wait_is_counted = False
         notify(request, lambda: self._metrics.increment("requests_allowed"))
-        notify(request, lambda: self._metrics.set_gauge("current_batch_size", request.batch_size))
+        self._report_max_batch(request, now_ms)
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
         self._delegate.register_completed_request(result, now_ms)
         latency_ms = result.latency_ms(now_ms)
         if result.is_sample and latency_ms is not None:
             notify(result, lambda: self._metrics.observe("request_latency", latency_ms))
+        self._report_max_batch(result, now_ms)
 
     def should_block(self, request: RequestInfo, now_ms: float) -> bool:
         blocked = self._delegate.should_block(request, now_ms)
@@ -121,8 +130,12 @@ class MetricsEnabledRateLimitingStrategy:
     def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
         return self._delegate.ready_at_ms(request, now_ms)
 
+    def _report_max_batch(self, about: RequestInfo | ResultInfo, now_ms: float) -> None:
+        size = self._delegate.get_max_batch_size(now_ms)
+        notify(about, lambda: self._metrics.set_gauge("current_batch_size", size))
 
-def innermost(strategy: RateLimitingStrategy) -> Iterator[RateLimitingStrategy]:
+
+def innermost(strategy: BasicRateLimitingStrategy) -> Iterator[BasicRateLimitingStrategy]:
     """The strategies that do the deciding, at any depth of tiers and wrappers."""
     if isinstance(strategy, MultiTierRateLimitingStrategy):
         for tier in strategy._tiers:
@@ -130,7 +143,7 @@ def innermost(strategy: RateLimitingStrategy) -> Iterator[RateLimitingStrategy]:
     elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
         yield from innermost(strategy._delegate)
     else:
-        yield strategy
+        yield strategy.inner if isinstance(strategy, Polled) else strategy
 
 
 def end_wait(strategy: RateLimitingStrategy) -> None:

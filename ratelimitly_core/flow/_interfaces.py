@@ -1,7 +1,7 @@
 """What strategies, scalers and metrics sinks implement, and the values passed to them."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from . import _checks
 from ._notices import CarriesNotices
@@ -9,6 +9,9 @@ from ._notices import CarriesNotices
 # The maximum batch of a strategy that sets none.
 ANY_SIZE = 2**31 - 1
 DEFAULT_CEILING = 1_000_000
+POLL_MS = 10
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +57,11 @@ class ResultInfo(CarriesNotices):
 
 
 @runtime_checkable
-class RateLimitingStrategy(Protocol):
-    """Decides when the next request may start, and how large it may be.
+class BasicRateLimitingStrategy(Protocol):
+    """Decides when the next request may start, and how large it may be: Flink's four methods.
 
-    The three queries never change a decision. When a batch within the maximum (or of 1, if the
-    maximum is 0) is blocked, a request is in flight or `ready_at_ms` gives a time, so a caller
-    always has something to wait for. Strategies take no locks.
+    They are all that a strategy needs. While one without `ready_at_ms` blocks, it is asked again
+    every 10 ms. Queries never change a decision, and strategies take no locks.
     """
 
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
@@ -78,22 +80,34 @@ class RateLimitingStrategy(Protocol):
         """The largest batch worth asking about; 0 when every batch is blocked."""
         ...
 
+
+@runtime_checkable
+class RateLimitingStrategy(BasicRateLimitingStrategy, Protocol):
+    """A strategy that also says when a block ends, as all of this package's do.
+
+    When a batch within the maximum (or of 1, if the maximum is 0) is blocked, a request is in
+    flight or `ready_at_ms` gives a time, so a caller always has something to wait for.
+    """
+
     def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
-        """When waiting alone unblocks this request; `None` if it won't, or if it isn't blocked."""
-        ...
+        """When waiting alone unblocks this request; `None` if it won't, or if it isn't blocked.
+
+        A subclass that leaves this out is asked again every 10 ms.
+        """
+        return now_ms + POLL_MS if self.should_block(request, now_ms) else None
 
 
 @runtime_checkable
-class ScalingStrategy(Protocol):
-    """Moves a limit up or down.
+class ScalingStrategy(Protocol[T]):
+    """Moves a value up or down. A window's limit takes a `ScalingStrategy[int]`.
 
     Two members are optional. Strategies pass every latency to `record_latency(latency_ms)`, and
     start no higher than `ceiling`.
     """
 
-    def scale_up(self, value: int) -> int: ...
+    def scale_up(self, value: T) -> T: ...
 
-    def scale_down(self, value: int) -> int: ...
+    def scale_down(self, value: T) -> T: ...
 
 
 @runtime_checkable

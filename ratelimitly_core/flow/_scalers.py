@@ -3,9 +3,23 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from random import Random
+from typing import Generic, TypeVar
 
 from . import _checks
 from ._interfaces import DEFAULT_CEILING
+
+T = TypeVar("T")
+
+
+class NoOpScalingStrategy(Generic[T]):
+    """Leaves the value as it is, which makes a window of a fixed size."""
+
+    def scale_up(self, value: T) -> T:
+        return value
+
+    def scale_down(self, value: T) -> T:
+        return value
 
 
 class AIMDScalingStrategy:
@@ -47,11 +61,14 @@ class TCPLikeScalingStrategy:
 class ExponentialBackoffScalingStrategy:
     """Cuts deeper with each failure in a row, by a jittered divisor of up to 64.
 
-    `random` returns a float from 0 to 1, as `random.random` does.
+    `random` returns a float from 0 to 1, as `random.random` does. The default has a fixed seed,
+    so pass that function where many processes should not cut alike.
     """
 
-    def __init__(self, random: Callable[[], float], *, ceiling: int = DEFAULT_CEILING) -> None:
-        self._random = _checks.function("random", random)
+    def __init__(
+        self, random: Callable[[], float] | None = None, *, ceiling: int = DEFAULT_CEILING
+    ) -> None:
+        self._random = Random(0).random if random is None else _checks.function("random", random)
         self.ceiling = _checks.integer("ceiling", ceiling)
         self._divisor = 1
 

@@ -13,12 +13,21 @@ from . import _checks
 from ._composition import innermost
 from ._destination import Answer, Destination
 from ._in_flight import wake_time
-from ._interfaces import RateLimitingStrategy, RequestInfo, ResultInfo
+from ._interfaces import (
+    POLL_MS,
+    BasicRateLimitingStrategy,
+    RateLimitingStrategy,
+    RequestInfo,
+    ResultInfo,
+)
+from ._polling import checked_strategy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scenarios import Scenario, ScriptedRequest, built_in_scenarios
 
 _TIMELINE_POINTS = 240
 _POINTS_TO_COUNT_AS_RECOVERED = 4
+# A script has no end in time, so a polled strategy that never lets go must be given up on.
+_POLLS_IN_AN_HOUR = 3_600_000 // POLL_MS
 
 
 class RateLimitingStrategyTester:
@@ -28,7 +37,9 @@ class RateLimitingStrategyTester:
     raises `RuntimeError`.
     """
 
-    def __init__(self, make_strategy: Callable[[], RateLimitingStrategy], *, seed: int = 0) -> None:
+    def __init__(
+        self, make_strategy: Callable[[], BasicRateLimitingStrategy], *, seed: int = 0
+    ) -> None:
         self._make_strategy = _checks.function("make_strategy", make_strategy)
         self._seed = _checks.integer("seed", seed, 0)
 
@@ -52,7 +63,7 @@ class RateLimitingStrategyTester:
         strategy, clock = self._new_strategy(), _Clock()
         waits_ms: list[float] = []
         max_batch_sizes: list[int] = []
-        started = 0
+        started = idle_polls = 0
 
         def complete(result: ResultInfo) -> None:
             strategy.register_completed_request(result, clock.now_ms)
@@ -65,13 +76,21 @@ class RateLimitingStrategyTester:
                 now_ms = clock.now_ms
                 request = RequestInfo(min(size, max(1, strategy.get_max_batch_size(now_ms))))
                 if strategy.should_block(request, now_ms):
-                    wake_ms = wake_time(strategy, request, started - len(max_batch_sizes), now_ms)
+                    in_flight = started - len(max_batch_sizes)
+                    wake_ms = wake_time(strategy, request, in_flight, now_ms)
+                    idle_polls = 0 if in_flight else idle_polls + 1
+                    if idle_polls > _POLLS_IN_AN_HOUR:
+                        raise RuntimeError(
+                            f"the strategy still blocks a batch of {request.batch_size} after "
+                            f"{_POLLS_IN_AN_HOUR:,} tries with nothing in flight: if that wait "
+                            "does end, have ready_at_ms say when"
+                        )
                     clock.run_until(min(wake_ms, clock.next_ms))
                     continue
                 strategy.register_in_flight_request(request, now_ms)
                 result = ResultInfo(min(failures, request.batch_size), request.batch_size, now_ms)
                 clock.call_at(now_ms + scripted.latency_ms, partial(complete, result))
-                started += 1
+                started, idle_polls = started + 1, 0
                 size -= result.batch_size
                 failures -= result.failed_messages
             waits_ms.append(clock.now_ms - scripted.at_ms)
@@ -87,7 +106,7 @@ class RateLimitingStrategyTester:
         )
 
     def _new_strategy(self) -> RateLimitingStrategy:
-        return _checks.instance("make_strategy()", self._make_strategy(), RateLimitingStrategy)
+        return checked_strategy("make_strategy()", self._make_strategy())
 
 
 class _Clock:

@@ -28,7 +28,7 @@ class _ScaledWindow:
         self,
         max_in_flight_requests: int,
         initial_max_in_flight_messages: int,
-        scaling_strategy: ScalingStrategy,
+        scaling_strategy: ScalingStrategy[int],
     ) -> None:
         self._max_requests = _checks.integer("max_in_flight_requests", max_in_flight_requests)
         initial = _checks.integer("initial_max_in_flight_messages", initial_max_in_flight_messages)
@@ -76,7 +76,7 @@ class CongestionControlRateLimitingStrategy(_ScaledWindow):
         self,
         max_in_flight_requests: int,
         initial_max_in_flight_messages: int,
-        scaling_strategy: ScalingStrategy,
+        scaling_strategy: ScalingStrategy[int],
         *,
         one_decrease_per_round_trip: bool = False,
     ) -> None:
@@ -106,7 +106,7 @@ class AdaptiveRateLimitingStrategy(_ScaledWindow):
         self,
         max_in_flight_requests: int,
         initial_max_in_flight_messages: int,
-        scaling_strategy: ScalingStrategy,
+        scaling_strategy: ScalingStrategy[int],
         *,
         window_size: int = 10,
         scale_up_success_rate: float = 0.95,

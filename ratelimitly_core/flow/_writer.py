@@ -14,6 +14,7 @@ from ._buffer import Buffer, Entry, by_sequence, entries_to_retry
 from ._in_flight import wake_time
 from ._interfaces import RequestInfo, ResultInfo
 from ._notices import Notice, collecting, take
+from ._polling import checked_strategy
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 from ._writer_values import (
@@ -89,7 +90,7 @@ class SinkWriterMachine(Generic[T]):
             requests, batch = config.max_in_flight_requests, config.max_batch_size
             scaler = AIMDScalingStrategy(batch * requests)
             strategy = CongestionControlRateLimitingStrategy(requests, batch, scaler)
-        self._strategy = strategy
+        self._strategy = checked_strategy("rate_limiting_strategy", strategy)
 
         self._buffer = Buffer()
         self._batches: dict[int, _Batch] = {}  # in the order of their timeouts

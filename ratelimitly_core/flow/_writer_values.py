@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from . import _checks
-from ._interfaces import RateLimitingStrategy
+from ._interfaces import BasicRateLimitingStrategy
+from ._polling import checked_strategy
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class AsyncSinkWriterConfiguration:
     max_buffered_requests: int
     max_time_in_buffer_ms: float
     max_record_size_in_bytes: int
-    rate_limiting_strategy: RateLimitingStrategy | None = None
+    rate_limiting_strategy: BasicRateLimitingStrategy | None = None
     _: KW_ONLY
     request_timeout_ms: float = 30_000
     fail_on_timeout: bool = False
@@ -70,9 +71,7 @@ class AsyncSinkWriterConfiguration:
                 f"max_batch_size ({self.max_batch_size})"
             )
         if self.rate_limiting_strategy is not None:
-            _checks.instance(
-                "rate_limiting_strategy", self.rate_limiting_strategy, RateLimitingStrategy
-            )
+            checked_strategy("rate_limiting_strategy", self.rate_limiting_strategy)
         _checks.instance("fail_on_timeout", self.fail_on_timeout, bool)
         if not isinstance(self.retry_on, tuple) or not all(
             isinstance(kind, type) and issubclass(kind, Exception) for kind in self.retry_on

@@ -22,7 +22,7 @@ PURE_NAMES = {
     "inspect",  # to tell a coroutine function from a plain one
     "warnings",  # the caller's filters decide what becomes of one
 }
-SIMULATORS = ("testing/", "flow/_tester.py", "flow/_destination.py")
+SIMULATORS = ("testing/", "flow/_tester.py", "flow/_destination.py", "flow/_scalers.py")
 SIMULATOR_MODULES = {"gc", "hypothesis"}
 IMPURE_CALLS = {"open", "print", "input", "eval", "exec", "__import__", "breakpoint"}
 IMPURE_CALLS |= {"generate_key", "SystemRandom"}

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
-from random import Random
 from typing import TYPE_CHECKING
 
 import click
@@ -16,7 +15,7 @@ import click
 from ._common import Misuse, as_misuse, print_table
 
 if TYPE_CHECKING:
-    from ratelimitly_core.flow import RateLimitingStrategy, Scenario, ScenarioReport
+    from ratelimitly_core.flow import BasicRateLimitingStrategy, Scenario, ScenarioReport
 
     # One report for each seed, by scenario and then by strategy.
     Results = dict[str, dict[str, list[ScenarioReport]]]
@@ -128,43 +127,43 @@ def _scenarios(names: tuple[str, ...], capacity: float, latency_ms: float) -> li
     return [known[name] for name in names or known]
 
 
-def _factory(name: str) -> Callable[[Scenario], RateLimitingStrategy]:
+def _factory(name: str) -> Callable[[Scenario], BasicRateLimitingStrategy]:
     from ratelimitly_core import flow as core
 
     if ":" in name:
         sys.path.append("")  # a console script doesn't look in the current folder by itself
         try:
-            make: Callable[[], RateLimitingStrategy] = pkgutil.resolve_name(name)
+            make: Callable[[], BasicRateLimitingStrategy] = pkgutil.resolve_name(name)
             sample = make()
         except (ImportError, AttributeError, TypeError, ValueError) as error:
             raise Misuse(f"--strategy {name!r} could not be loaded: {error}") from None
-        if not isinstance(sample, core.RateLimitingStrategy):
+        if not isinstance(sample, core.BasicRateLimitingStrategy):
             raise Misuse(f"--strategy {name!r} must return a strategy, not {sample!r}.")
         return lambda _: make()
 
     # Each window starts at one batch and may grow to the writer's own cap, as its default does.
     def window(
-        scaler: Callable[[Scenario, int], core.ScalingStrategy],
+        scaler: Callable[[Scenario, int], core.ScalingStrategy[int]],
         scenario: Scenario,
-        kind: Callable[..., RateLimitingStrategy] = core.CongestionControlRateLimitingStrategy,
-    ) -> RateLimitingStrategy:
+        kind: Callable[..., BasicRateLimitingStrategy] = core.CongestionControlRateLimitingStrategy,
+    ) -> BasicRateLimitingStrategy:
         requests, batch = scenario.max_in_flight_requests, scenario.max_batch_size
         return kind(requests, batch, scaler(scenario, requests * batch))
 
-    def aimd(_: Scenario, cap: int) -> core.ScalingStrategy:
+    def aimd(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
         return core.AIMDScalingStrategy(cap)
 
-    def tcp(_: Scenario, cap: int) -> core.ScalingStrategy:
+    def tcp(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
         return core.TCPLikeScalingStrategy(cap, ceiling=cap)
 
-    def backoff(_: Scenario, cap: int) -> core.ScalingStrategy:
-        return core.ExponentialBackoffScalingStrategy(Random(0).random, ceiling=cap)
+    def backoff(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
+        return core.ExponentialBackoffScalingStrategy(ceiling=cap)
 
-    def percentile(scenario: Scenario, cap: int) -> core.ScalingStrategy:
+    def percentile(scenario: Scenario, cap: int) -> core.ScalingStrategy[int]:
         base_ms = scenario.phases[0].latency_ms
         return core.PercentileBasedScalingStrategy(3 * base_ms, 4 * base_ms, ceiling=cap)
 
-    known: dict[str, Callable[[Scenario], RateLimitingStrategy]] = {
+    known: dict[str, Callable[[Scenario], BasicRateLimitingStrategy]] = {
         "gradient": lambda _: core.GradientRateLimitingStrategy(),
         **{each.__name__: partial(window, each) for each in (aimd, tcp, backoff, percentile)},
         "adaptive": partial(window, aimd, kind=core.AdaptiveRateLimitingStrategy),
@@ -179,7 +178,7 @@ def _factory(name: str) -> Callable[[Scenario], RateLimitingStrategy]:
 
 
 def _run(
-    make: Callable[[Scenario], RateLimitingStrategy], scenario: Scenario, seeds: int
+    make: Callable[[Scenario], BasicRateLimitingStrategy], scenario: Scenario, seeds: int
 ) -> list[ScenarioReport]:
     from ratelimitly_core.flow import RateLimitingStrategyTester
 

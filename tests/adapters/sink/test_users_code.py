@@ -124,7 +124,9 @@ def fails_once(batches):
 
 def check_listeners_changed_nothing(writer, moves, caplog):
     assert (writer.statistics().delivered, moves) == (20, ["open", "half_open", "closed"])
-    assert {record.exc_info[0] for record in caplog.records} == {KeyError, ZeroDivisionError}
+    errors = [record for record in caplog.records if record.levelno == logging.ERROR]
+    assert {record.exc_info[0] for record in errors} == {KeyError, ZeroDivisionError}
+    assert "a circuit breaker went from closed to open" in caplog.messages
 
 
 def test_a_listeners_exception_is_logged_and_changes_nothing(runtime, caplog):  # noqa: F811

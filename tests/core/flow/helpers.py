@@ -51,3 +51,22 @@ class RecordedMetrics:
 
     def observe(self, name, value):
         self.histograms.setdefault(name, []).append(value)
+
+
+class FourMethods:
+    """A strategy as Flink has them. It keeps `gap_ms` between starts, and can't say so."""
+
+    def __init__(self, gap_ms=0):
+        self.gap_ms, self.starts = gap_ms, []
+
+    def register_in_flight_request(self, request, now_ms):
+        self.starts.append((request.batch_size, now_ms))
+
+    def register_completed_request(self, result, now_ms):
+        pass
+
+    def should_block(self, request, now_ms):
+        return bool(self.starts) and now_ms < self.starts[-1][1] + self.gap_ms
+
+    def get_max_batch_size(self, now_ms):
+        return 10

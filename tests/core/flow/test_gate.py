@@ -91,7 +91,7 @@ def test_listeners_wait_for_their_notices_at_any_depth(wrap):
     run_notices(gate)
     assert moves == [(State.CLOSED, State.OPEN, 7), (State.OPEN, State.HALF_OPEN, 107)]
     assert metrics.counters == {"requests_allowed": 2, "requests_blocked": 1}
-    assert metrics.gauges == {"current_batch_size": 1}
+    assert metrics.gauges == {"current_batch_size": 0}  # the only probe is out
     assert metrics.histograms == {"request_latency": [7]}
     assert gate.take_notices() == []
 

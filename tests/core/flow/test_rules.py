@@ -40,6 +40,7 @@ STRATEGIES = {
     "gradient": lambda: flow.GradientRateLimitingStrategy(ceiling=CEILING),
     "no-op": flow.NoOpRateLimitingStrategy,
     "multi-tier": lambda: flow.MultiTierRateLimitingStrategy(window(), breaker(), bucket()),
+    "no-tiers": flow.MultiTierRateLimitingStrategy,
     "metrics": lambda: flow.MetricsEnabledRateLimitingStrategy(breaker(), RecordedMetrics()),
 }
 every_strategy = pytest.mark.parametrize("make", STRATEGIES.values(), ids=STRATEGIES)

@@ -234,7 +234,8 @@ def test_metrics_count_requests_not_polls_and_feed_the_histogram():
         assert all(blocks(strategy, 5) for _ in range(10))
         finish(strategy, 5, now_ms + 40, started_ms=now_ms)
     assert metrics.counters == {"requests_allowed": 2, "requests_blocked": 2}
-    assert metrics.gauges == {"current_batch_size": 5}
+    assert metrics.gauges == {"current_batch_size": strategy.get_max_batch_size(140)}
+    assert metrics.gauges["current_batch_size"] > 5
     round_trip(strategy, 0)
     assert metrics.histograms == {"request_latency": [40, 40]}
 

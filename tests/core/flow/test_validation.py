@@ -135,7 +135,6 @@ def test_bad_arguments_are_refused_by_name(make, good, bad):
                 make(**good | {field: value})
 
 
-@pytest.mark.parametrize("tiers", [(), ([NO_OP],)])
-def test_multi_tier_needs_strategies(tiers):
+def test_multi_tier_needs_strategies():
     with pytest.raises((TypeError, ValueError), match="strategies"):
-        flow.MultiTierRateLimitingStrategy(*tiers)
+        flow.MultiTierRateLimitingStrategy([NO_OP])

@@ -6,7 +6,7 @@ import pytest
 from ratelimitly_core import flow
 from ratelimitly_core.flow import AskQuota, CancelBatch, RetryLater, SendBatch
 
-from .helpers import RecordedMetrics, blocks, configuration
+from .helpers import FourMethods, RecordedMetrics, blocks, configuration
 
 
 class Bench:
@@ -125,15 +125,16 @@ class TestBatching:
         assert in_flight == [1, 2, 3, 3]
 
     def test_the_strategy_hears_the_real_size_of_every_attempt(self):
-        metrics = RecordedMetrics()
-        strategy = flow.MetricsEnabledRateLimitingStrategy(flow.NoOpRateLimitingStrategy(), metrics)
+        strategy = FourMethods()
         bench = Bench(rate_limiting_strategy=strategy).write(range(10))
         bench.answer(0, [4, 5])
         bench.run_until(100)
-        assert (metrics.gauges["current_batch_size"], metrics.counters["requests_allowed"]) == (
-            2,
-            2,
-        )
+        assert strategy.starts == [(10, 0), (2, pytest.approx(75, abs=25))]
+
+    def test_a_strategy_with_four_methods_is_asked_again_at_intervals(self):
+        strategy = FourMethods(gap_ms=95)
+        Bench(instant=True, rate_limiting_strategy=strategy).write(range(30)).run_until(500)
+        assert strategy.starts == [(10, 0), (10, 100), (10, 200)]
 
     def test_a_token_bucket_sets_the_timer(self):
         strategy = flow.TokenBucketRateLimitingStrategy(5, 10)
