@@ -1,12 +1,12 @@
 """The 16-byte ids by which servers know buckets and latency trackers."""
 
 import struct
+from functools import cache
+from typing import TYPE_CHECKING
 
 from ._checks import require_int, text_or_bytes
 
-try:  # where hashlib gets it from, without the milliseconds that it takes to load OpenSSL
-    from _blake2 import blake2s
-except ImportError:  # pragma: no cover
+if TYPE_CHECKING:
     from hashlib import blake2s
 
 __all__ = ["r_client_derive_bucket_id", "r_client_derive_latency_tracker_id"]
@@ -18,11 +18,18 @@ _pack_bucket_settings = struct.Struct("<II").pack
 _pack_tracker_settings = struct.Struct("<III").pack
 
 
+@cache
+def _blake2s() -> "type[blake2s]":
+    from hashlib import blake2s  # on first use, as it takes milliseconds to load OpenSSL
+
+    return blake2s
+
+
 def bucket_id(name: bytes, window_size_ms: int, rate_limit: int) -> bytes:
     """The id for arguments that have been checked already."""
     settings = _pack_bucket_settings(window_size_ms, rate_limit)
     # A cut 32-byte digest: digest_size=16 would give another value.
-    return blake2s(_BUCKET_DOMAIN + _pack_length(len(name)) + name + settings).digest()[:16]
+    return _blake2s()(_BUCKET_DOMAIN + _pack_length(len(name)) + name + settings).digest()[:16]
 
 
 def r_client_derive_bucket_id(
@@ -49,4 +56,4 @@ def r_client_derive_latency_tracker_id(
         require_int("max_samples", max_samples, 0),
         require_int("min_sample_threshold", min_sample_threshold, 0),
     )
-    return blake2s(_TRACKER_DOMAIN + _pack_length(len(name)) + name + settings).digest()[:16]
+    return _blake2s()(_TRACKER_DOMAIN + _pack_length(len(name)) + name + settings).digest()[:16]

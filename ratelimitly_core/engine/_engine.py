@@ -186,20 +186,22 @@ class Engine:
         pdu = encode_request(
             resources, guards, label, plan.horizon_ms, self._window_size_ms_max, self._sealer.room
         )
-        timeout_ms = inf if timeout_ms is None else require_number("timeout", timeout_ms)
-        handle = self._new_handle(now_ms)
+        give_up_ms = inf if timeout_ms is None else now_ms + require_number("timeout", timeout_ms)
+        self._now_ms, self.has_events = now_ms, True
+        self._last_handle = handle = self._last_handle + 1
         self._counters.requests += 1
         if self._closed:
             self._outbox.no_decision(handle, RCLIENT_ERR_CONFIG, False)
         elif not pdu:
             self._outbox.decision(handle, _LOCAL_GRANT, False)
         else:
-            request = Request(handle, pdu, plan, now_ms, now_ms + timeout_ms)
+            request = Request(handle, pdu, plan, now_ms, give_up_ms)
             self._requests[handle] = self._queue.requests[handle] = request
             if now_ms >= self._directory.lookup_due_ms:
                 self._start_lookup(now_ms)
-            if timeout_ms < self._queue.longest_wait_ms + plan.horizon_ms:
-                self._timers.set(request, request.give_up_ms)
+            # A longer timeout can't pass before the request ends, and needs no timer.
+            if timeout_ms and timeout_ms < self._queue.longest_wait_ms + plan.horizon_ms:
+                self._timers.set(request, give_up_ms)
         return handle
 
     def report(self, reports: Iterable[ServiceLatencyReport] | None, *, now_ms: float) -> int:
@@ -411,8 +413,7 @@ class Engine:
         self._steering.reset()
         for part in (self._queue.requests, self._on_wire, self._resends):
             part.clear()
-        self._window.empty()
-        self._timers = Timers(self._requests)
+        self._timers.start_over()
         for request in list(self._requests.values()):
             is_open = request.is_open and request.handle not in ended
             if is_open and request.handle in handles:
@@ -420,6 +421,7 @@ class Engine:
             else:
                 del self._requests[request.handle]
                 self._counters.cancelled += is_open
+        self._window.start_over(list(self._on_wire.values()))
 
         errands = self._errands
         for handle in [*errands.waiting, *errands.sent]:
@@ -443,11 +445,9 @@ class Engine:
         if self._queue.requests:
             self._admit(now_ms)
             self._set_tick_by()
+        self.has_events = False
         if self._has_chores:
             self._do_chores()
-            self._set_tick_by()
-        # A report completes in the next batch, after the driver has told of failed sends.
-        self.has_events = bool(self._errands.sent)
         events = self._outbox.events
         try:
             self._outbox.events = []
@@ -469,14 +469,8 @@ class Engine:
 
     def _set_tick_by(self) -> None:
         self.tick_by_ms = self._timers.soonest_ms
-        if self._queue.requests or self._errands.due_ms < inf:
+        if self._queue.requests or self._errands.due_ms < self.tick_by_ms:
             self.tick_by_ms = min(self.tick_by_ms, self._queue.expiry_ms(), self._errands.due_ms)
-
-    def _new_handle(self, now_ms: float) -> int:
-        self._now_ms = now_ms
-        self.has_events = True
-        self._last_handle += 1
-        return self._last_handle
 
     # Sending
 
@@ -490,34 +484,37 @@ class Engine:
             if not directory.has_servers:
                 self._fail_all(queue.requests.values(), RCLIENT_ERR_DNS)
                 return
-        window.steer(directory.membership, now_ms)
+        if window.is_steered:
+            window.steer(directory.membership, now_ms)
         while queue.requests:
-            request = queue.first()
-            if not window.has_room(request, directory.replies_per_send):
+            _, request = queue.requests.popitem(False)
+            if not window.take_in(request, directory.replies_per_send):
+                queue.put_back(request)
                 self._fail_all(queue.hold(0), RCLIENT_ERR_NOMEM)
                 return
-            # Its turn can come after its time, but before the tick that says so.
-            if now_ms >= request.give_up_ms:
-                self._fail(request, RCLIENT_ERR_TIMEOUT)
-            elif now_ms > request.submitted_ms and now_ms >= queue.expiry_of(request):
-                self._fail(request, RCLIENT_ERR_NOMEM)
-            else:
-                self._send_first(request, now_ms)
+            if status := self._send_first(request, now_ms):
+                window.take_back(request)
+                self._fail(request, status)
 
-    def _send_first(self, request: Request, now_ms: float) -> None:
+    def _send_first(self, request: Request, now_ms: float) -> int:
+        """Returns `RCLIENT_OK`, or why the request can't be sent."""
+        # Its turn can come after its time, but before the tick that says so.
+        if now_ms >= request.give_up_ms:
+            return RCLIENT_ERR_TIMEOUT
+        if now_ms > request.submitted_ms and now_ms >= self._queue.expiry_of(request):
+            return RCLIENT_ERR_NOMEM
         sealed = self._sealer.seal_new(request.pdu, self._on_wire)
         if sealed is None:
-            self._fail(request, RCLIENT_ERR_AUTH)
-            return
-        request_id, data = sealed
-        membership = self._directory.membership
-        request.depart(request_id, membership, now_ms)
-        del self._queue.requests[request.handle]
-        self._on_wire[request_id] = request
-        self._window.on_first_send(request, self._directory.replies_per_send)
+            return RCLIENT_ERR_AUTH
+        request.request_id, data = sealed
+        request.membership = membership = self._directory.membership
+        request.started_ms = now_ms
+        request.move(IN_FLIGHT)
+        self._on_wire[request.request_id] = request
         self._timers.on_sent(request)
         horizon_at_ms = now_ms + request.plan.horizon_ms
         self._outbox.send(data, membership.endpoints, horizon_at_ms, request.handle, "request")
+        return RCLIENT_OK
 
     def _is_first_send(self, send: Send, request: Request) -> bool:
         return send.kind == "request" and request.state is IN_FLIGHT and not request.round
@@ -555,7 +552,6 @@ class Engine:
         # A reply may have been noted and not acted on. Servers repeat an answer without charge.
         request.replied = ()
         self._on_wire[request.request_id] = request
-        self._window.on_first_send(request, 0)
         self._timers.set(request, request.next_turn_ms)
         self._resends[request.handle] = request
 
@@ -604,12 +600,15 @@ class Engine:
             # Slow sending counts as delay: it can be a server at work on our own processor.
             rtt_ms += request.send_delay_ms
             self._window.sample(server, rtt_ms, request.plan.first_round_ms)
-        all_replied = len(request.replied) >= request.membership.server_count
-        if request.plan.completion_delivery and not all_replied:
+        if len(request.replied) < request.membership.server_count and (
+            request.plan.completion_delivery
+        ):
             request.move(DELIVERING)
             self._resends[request.handle] = request
+        elif request.replies_due:
+            request.move(ENDED)
         else:
-            self._drain(request)
+            self._forget(request)
 
     def _fail(self, request: Request, status: int) -> None:
         self._outbox.no_decision(request.handle, status, request.state is IN_FLIGHT)
@@ -623,7 +622,8 @@ class Engine:
         """End a queued or in-flight request that has no decision."""
         if request.state is QUEUED:
             request.move(GONE)
-            del self._queue.requests[request.handle], self._requests[request.handle]
+            self._queue.requests.pop(request.handle, None)
+            del self._requests[request.handle]
         else:
             first_round_ms = request.plan.first_round_ms
             self._directory.note_unanswered(request.started_ms, first_round_ms, self._now_ms)
@@ -670,7 +670,6 @@ class Engine:
     def _forget(self, request: Request) -> None:
         request.move(GONE)
         del self._requests[request.handle], self._on_wire[request.request_id]
-        self._timers.on_forgotten(request)
         if request.replies_due:
             self._window.expect(request, -request.replies_due)
         if self._steering.draining and self._steering.was_last_on_old_port(request.handle):
@@ -679,8 +678,10 @@ class Engine:
     # Chores: lookups, errands and closing
 
     def _new_chore(self, now_ms: float) -> int:
+        self._note_input(now_ms)
         self._has_chores = True
-        return self._new_handle(now_ms)
+        self._last_handle += 1
+        return self._last_handle
 
     def _start_lookup(self, now_ms: float) -> None:
         if self._directory.start_lookup(now_ms):
@@ -699,3 +700,6 @@ class Engine:
             self._close_handles.clear()
         self._has_chores = has_errands or bool(self._close_handles)
         self._timers.refresh()
+        self._set_tick_by()
+        # A report completes in the next batch, after the driver has told of failed sends.
+        self.has_events = bool(errands.sent)

@@ -13,20 +13,19 @@ def is_interrupt(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        if _was_given(entry.tb_next.tb_frame, entry.tb_frame):
+    while entry := entry and entry.tb_next:
+        if _is_a_handler(entry.tb_frame):
             return True
-        entry = entry.tb_next
     return False
 
 
-def _was_given(callee: FrameType, caller: FrameType) -> bool:
+def _is_a_handler(frame: FrameType) -> bool:
     """Python passes a handler the frame that it interrupts. An ordinary call passes no frame."""
-    names, rest, _, values = inspect.getargvalues(callee)
+    names, rest, _, values = inspect.getargvalues(frame)
     # A handler that has no use for its two arguments may have deleted them.
-    if len(names) >= 2 and names[-1] not in values and names[-2] not in values:
+    if len(names) >= 2 and not values.keys() & names[-2:]:
         return True
     arguments = [values.get(name) for name in names]
     if rest is not None and isinstance(values.get(rest), tuple):
         arguments += values[rest]
-    return any(argument is caller for argument in arguments)
+    return FrameType in map(type, arguments)

@@ -23,6 +23,10 @@ class Queue:
     def first(self) -> Request:
         return next(iter(self.requests.values()))
 
+    def put_back(self, request: Request) -> None:
+        self.requests[request.handle] = request
+        self.requests.move_to_end(request.handle, last=False)
+
     def expiry_ms(self) -> float:
         """When the first request has waited too long."""
         return self.expiry_of(self.first()) if self.requests else inf

@@ -6,7 +6,7 @@ from typing import Final
 
 from .._values import RateLimitResult
 from ..policy import RequestPolicy, timeline_ms
-from ._membership import NO_SERVERS, Membership, Server
+from ._membership import NO_SERVERS, Server
 
 
 class State(IntEnum):
@@ -57,6 +57,12 @@ class Plan:
 
 
 class Request:
+    __slots__ = (
+        *("handle", "pdu", "plan", "submitted_ms", "give_up_ms", "state", "request_id"),
+        *("membership", "started_ms", "send_delay_ms", "round", "replied", "unreachable", "held"),
+        *("replies_due", "reply_cost", "wake_ms"),
+    )
+
     def __init__(
         self, handle: int, pdu: bytes, plan: Plan, submitted_ms: float, give_up_ms: float
     ) -> None:
@@ -100,9 +106,3 @@ class Request:
         if state not in MOVES[self.state]:
             raise RuntimeError(f"a request can't go from {self.state.name} to {state.name}")
         self.state = state
-
-    def depart(self, request_id: bytes, membership: Membership, now_ms: float) -> None:
-        self.request_id = request_id
-        self.membership = membership
-        self.started_ms = now_ms
-        self.move(IN_FLIGHT)

@@ -1,15 +1,16 @@
 """Turning PDUs into datagrams, with ids, nonces and timestamps from the engine's two sources."""
 
 from collections.abc import Callable, Container
+from math import floor
+from struct import Struct
 
 from ..credential import AuthKeyInfo
 from ..wire._envelope import envelope_for
 from ..wire._layout import MAX_DATAGRAM_SIZE
 from ._interrupts import is_interrupt
 
-_ID_SIZE = 16
-_UUID_KEPT_BITS = ~(0xF0 << 8 * 6 | 0xC0 << 8 * 8)
-_UUID_4_BITS = 0x40 << 8 * 6 | 0x80 << 8 * 8
+# A version 4 UUID, split around the two bytes that hold its fixed bits.
+_ID = Struct("6sBsB7s")
 
 
 class Sealer:
@@ -26,43 +27,46 @@ class Sealer:
             if not callable(source):
                 raise TypeError(f"{name} must be a function, not {type(source).__name__}")
         self.room = MAX_DATAGRAM_SIZE - self.envelope.overhead
+        self._id_and_nonce = Struct(f"{_ID.format}{self.envelope.nonce_size}s")
         self._key_id = auth_info.key_id
         self._random_bytes = random_bytes
         self._unix_ms = unix_ms
 
     def seal_new(self, pdu: bytes, ids_in_use: Container[bytes]) -> tuple[bytes, bytes] | None:
         """A fresh request id, and the first datagram under it."""
-        random = self._draw(_ID_SIZE + self.envelope.nonce_size)
-        if random is None:
+        try:
+            random = self._random_bytes(self._id_and_nonce.size)
+            head, version, middle, variant, tail, nonce = self._id_and_nonce.unpack(random)
+            request_id = _ID.pack(head, version & 0x0F | 0x40, middle, variant & 0x3F | 0x80, tail)
+            if request_id in ids_in_use:
+                return None
+            # A user's clock is likely to be `time.time() * 1000`, and the wire takes an integer.
+            unix_ms = floor(self._unix_ms())
+            return request_id, self.envelope.seal(self._key_id, request_id, unix_ms, nonce, pdu)
+        except Exception as error:
+            _raise_if_interrupt(error)
             return None
-        id_bits = int.from_bytes(random[:_ID_SIZE], "little") & _UUID_KEPT_BITS | _UUID_4_BITS
-        request_id = id_bits.to_bytes(_ID_SIZE, "little")
-        data = None if request_id in ids_in_use else self._seal(request_id, random[_ID_SIZE:], pdu)
-        return None if data is None else (request_id, data)
 
     def seal_again(self, request_id: bytes, pdu: bytes) -> bytes | None:
-        nonce = self._draw(self.envelope.nonce_size) if self.envelope.nonce_size else b""
-        return None if nonce is None else self._seal(request_id, nonce, pdu)
+        size = self.envelope.nonce_size
+        try:
+            nonce = self._random_bytes(size) if size else b""
+            if len(nonce) != size:
+                return None
+            return self.envelope.seal(self._key_id, request_id, floor(self._unix_ms()), nonce, pdu)
+        except Exception as error:
+            _raise_if_interrupt(error)
+            return None
 
     def jitter(self) -> float:
         """A number from 0 to 1."""
-        random = self._draw(1)
-        return 0 if random is None else random[0] / 255
-
-    def _draw(self, size: int) -> bytes | None:
         try:
-            random = self._random_bytes(size)
-            return random if len(random) == size else None
+            return self._random_bytes(1)[0] / 255
         except Exception as error:
-            if is_interrupt(error):
-                raise
-            return None
+            _raise_if_interrupt(error)
+            return 0
 
-    def _seal(self, request_id: bytes, nonce: bytes, pdu: bytes) -> bytes | None:
-        try:
-            # A user's clock is likely to be `time.time() * 1000`, and the wire takes an integer.
-            return self.envelope.seal(self._key_id, request_id, int(self._unix_ms()), nonce, pdu)
-        except Exception as error:
-            if is_interrupt(error):
-                raise
-            return None
+
+def _raise_if_interrupt(error: Exception) -> None:
+    if is_interrupt(error):
+        raise error

@@ -21,30 +21,34 @@ class Timers:
         self._requests = requests
         # An entry is stale when its request is gone or has another `wake_ms`.
         self._heap: list[tuple[float, int]] = []
-        self._just_sent: dict[int, Request] = {}
+        # Requests are first sent in the order of their handles.
+        self._last_sent_handle = self._last_timed_handle = 0
 
     def set(self, request: Request, wake_ms: float) -> None:
         request.wake_ms = wake_ms
         heappush(self._heap, (wake_ms, request.handle))
         self.soonest_ms = min(self.soonest_ms, wake_ms)
 
+    def start_over(self) -> None:
+        """Forget every timer."""
+        self.soonest_ms = inf
+        self._heap = []
+        self._last_timed_handle = self._last_sent_handle
+
     def on_sent(self, request: Request) -> None:
-        self._just_sent[request.handle] = request
+        self._last_sent_handle = request.handle
         now_ms = request.started_ms
         if not now_ms < self.soonest_ms <= now_ms + request.plan.first_round_ms:
             self.refresh()
 
-    def on_forgotten(self, request: Request) -> None:
-        self._just_sent.pop(request.handle, None)
-
     def refresh(self) -> None:
         """Make `soonest_ms` exact."""
-        if self._just_sent:
-            for request in self._just_sent.values():
-                round_end_ms = request.started_ms + request.plan.first_round_ms
-                if round_end_ms < request.wake_ms:
-                    self.set(request, round_end_ms)
-            self._just_sent.clear()
+        just_sent = range(self._last_timed_handle + 1, self._last_sent_handle + 1)
+        self._last_timed_handle = self._last_sent_handle
+        for request in filter(None, map(self._requests.get, just_sent)):
+            round_end_ms = request.started_ms + request.plan.first_round_ms
+            if round_end_ms < request.wake_ms:
+                self.set(request, round_end_ms)
         heap = self._heap
         while heap:
             wake_ms, handle = heap[0]

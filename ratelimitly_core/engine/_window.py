@@ -40,24 +40,31 @@ class Window:
         self._exact_size: float = self.size
         self._min_size = min(_FLOOR, self.initial_size)
         self._max_size = max_size
-        self._steered = False
+        self.is_steered = False
         self._growth = 1.0
         self._samples = self._delayed = self._overdue = 0
 
     def set_receive_buffer(self, size_bytes: int) -> None:
         self._budget_bytes = int(size_bytes * _BUFFER_SHARE)
 
-    def has_room(self, request: Request, replies: int) -> bool:
-        if self.in_flight >= self.size:
+    def take_in(self, request: Request, replies: int) -> bool:
+        """Count a request as in flight, with space for that many replies, if there is room."""
+        cost = _SMALL_REPLY_COST if len(request.pdu) <= self._small_pdu_size else _LARGE_REPLY_COST
+        reserved_bytes = self.reserved_bytes + replies * cost
+        if self.in_flight >= self.size or (
+            reserved_bytes > self._budget_bytes and self.reserved_bytes
+        ):
             return False
-        reserved = self.reserved_bytes
-        return not reserved or reserved + replies * self._reply_cost(request) <= self._budget_bytes
-
-    def on_first_send(self, request: Request, replies: int) -> None:
         self.in_flight += 1
+        self.reserved_bytes = reserved_bytes
         request.replies_due = replies
-        request.reply_cost = cost = self._reply_cost(request)
-        self.reserved_bytes += replies * cost
+        request.reply_cost = cost
+        return True
+
+    def take_back(self, request: Request) -> None:
+        """A request that was taken in is not sent after all."""
+        self.on_ended()
+        self.expect(request, -request.replies_due)
 
     def expect(self, request: Request, replies: int) -> None:
         """Keep space for more replies to a request, or with a negative number for fewer."""
@@ -73,13 +80,16 @@ class Window:
     def on_ended(self) -> None:
         self.in_flight -= 1
 
-    def empty(self) -> None:
-        self.in_flight = self.reserved_bytes = 0
+    def start_over(self, in_flight: list[Request]) -> None:
+        """Count only these requests, and expect no reply until they are sent again."""
+        self.in_flight, self.reserved_bytes = len(in_flight), 0
+        for request in in_flight:
+            request.replies_due = 0
 
     def sample(self, server: Server, rtt_ms: float, first_round_ms: int) -> None:
         delay_ms = rtt_ms - server.lowest_rtt_ms
         self._samples += 1
-        self._steered = True
+        self.is_steered = True
         if delay_ms > first_round_ms * _TARGET_DELAY:
             self._delayed += 1
             if delay_ms > first_round_ms * _TOLERATED_DELAY:
@@ -91,16 +101,14 @@ class Window:
             self._resize(-0.5)
 
     def steer(self, membership: Membership, now_ms: float) -> None:
-        """Act on what has happened since requests were last let in."""
-        if not self._steered:
-            return
+        """While `is_steered`: act on what has happened since requests were last let in."""
         if self._samples:
             self._adjust(membership)
         elif not self.in_flight and now_ms - self.last_answer_ms > _IDLE_RESTART_MS:
             # What was learnt before a quiet spell may no longer hold.
             self._exact_size = self.size = self.initial_size
             self._growth = 1.0
-            self._steered = False
+            self.is_steered = False
 
     def _adjust(self, membership: Membership) -> None:
         if self._delayed:
@@ -120,7 +128,4 @@ class Window:
     def _resize(self, change: float) -> None:
         self._exact_size = max(self._min_size, min(self._exact_size + change, self._max_size))
         self.size = int(self._exact_size)
-        self._steered = True
-
-    def _reply_cost(self, request: Request) -> int:
-        return _SMALL_REPLY_COST if len(request.pdu) <= self._small_pdu_size else _LARGE_REPLY_COST
+        self.is_steered = True

@@ -1,8 +1,11 @@
 """The header and the authentication block around a PDU."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
 from struct import Struct
 from struct import error as StructError
+from typing import TYPE_CHECKING
 
 from ..credential import AuthKeyInfo
 from ._layout import (
@@ -15,6 +18,9 @@ from ._layout import (
     BadDatagram,
     DropReason,
 )
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 _HEADER_SIZE = HEADER.size
 _pack_header = HEADER.pack
@@ -61,17 +67,22 @@ class Envelope(ABC):
         """Return the PDU of an authentic datagram, or raise `BadDatagram`."""
 
 
+@cache
+def _aes_gcm() -> "tuple[type[AESGCM], type[Exception]]":
+    """Imported once, as nothing can be imported at exit, and late, as cookie keys don't need it."""
+    from cryptography.exceptions import InvalidTag
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM, InvalidTag
+
+
 class _AesEnvelope(Envelope):
     nonce_size = 12
     overhead = _HEADER_SIZE + 32
 
     def __init__(self, secret: bytes) -> None:
-        # Imported here because it takes longer than the whole core, and cookie keys don't need it.
-        from cryptography.exceptions import InvalidTag
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-        self._cipher = AESGCM(secret)
-        self._invalid_tag = InvalidTag
+        cipher_class, self._invalid_tag = _aes_gcm()
+        self._cipher = cipher_class(secret)
 
     def seal(
         self,
@@ -103,15 +114,20 @@ class _AesEnvelope(Envelope):
             raise BadDatagram(DropReason.AUTH_FAILED) from None
 
 
+@cache
+def _compare_digest() -> Callable[[bytes, bytes], bool]:
+    from hmac import compare_digest
+
+    return compare_digest
+
+
 class _CookieEnvelope(Envelope):
     nonce_size = 0
     overhead = _HEADER_SIZE + 36
 
     def __init__(self, secret: bytes) -> None:
-        from hmac import compare_digest
-
         self._cookie = secret
-        self._equal = compare_digest
+        self._equal = _compare_digest()
 
     def seal(
         self,

@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import pytest
@@ -165,3 +166,16 @@ async def test_an_async_admit_waits_too():
             async with client.admit(ONCE, wait=True) as decision:
                 assert decision.granted
         assert 3600 <= trio.current_time() < 3601
+
+
+class AsyncView:
+    async def __call__(self):
+        pass
+
+
+@pytest.mark.parametrize("view", [AsyncView(), functools.partial(AsyncView())])
+def test_a_sync_client_refuses_an_object_whose_call_is_async(view):
+    with sync_client() as client:
+        with pytest.raises(TypeError, match="use an async client"):
+            client.admit(Limit("api", "1/s"))(view)
+        assert isinstance(client.admit(Limit("api", "1/s"))(AsyncView)(), AsyncView)

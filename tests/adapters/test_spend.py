@@ -204,7 +204,7 @@ def test_without_a_thread_a_debt_is_forgiven_and_holds_nobody(cluster, monkeypat
         assert client.spend(QUICK.cost(14)) is False
         client.acquire(QUICK)
     assert costs(cluster) == [10, 1]
-    assert "has forgiven what did not fit: can't start new thread" in caplog.text
+    assert "has forgiven what did not fit: no thread can start" in caplog.text
 
 
 def test_a_fake_without_spend_gets_one_that_uses_its_check():

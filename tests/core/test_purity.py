@@ -18,7 +18,6 @@ PURE_NAMES = {
     "cryptography.exceptions.InvalidTag",
     "cryptography.hazmat.primitives.ciphers.aead.AESGCM",
     "uuid.UUID",
-    "_blake2.blake2s",
     "inspect",  # to tell a coroutine function from a plain one
     "warnings",  # the caller's filters decide what becomes of one
 }

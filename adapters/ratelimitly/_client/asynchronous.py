@@ -1,6 +1,7 @@
 """The methods of every async client. `AsyncClient` documents them."""
 
 from collections.abc import Awaitable, Iterable
+from os import getpid
 from typing import Self
 
 from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
@@ -14,14 +15,18 @@ from .admission import AsyncAdmission
 from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import AsyncClient
-from .sizes import warn_if_oversized
+from .sizes import MAX_ENTRIES, warn_if_oversized
 
 
 class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
     def _request(self, request: Request, purpose: Purpose = "decide") -> Awaitable[Complete]:
         """Every request for a decision passes through here."""
-        warn_if_oversized(request)
-        link = self._link()
+        if request[1] or request[2] or len(request[0] or ()) > MAX_ENTRIES:
+            warn_if_oversized(request)
+        binding = self._session.binding
+        link: AsyncLink | None = binding.link
+        if link is None or binding.pid != getpid() or not link.is_current():
+            link = self._link()
         return self._intercept(link, request, purpose) if self._interceptors else link.call(request)
 
     async def _intercept(self, link: AsyncLink, request: Request, purpose: Purpose) -> Complete:
@@ -111,7 +116,10 @@ class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
         metrics_label: Label = None,
     ) -> tuple[int, RateLimitResult | None]:
         try:
-            outcome = await self._request((listed(resources), listed(guards), metrics_label, None))
+            rates = resources if type(resources) is list else listed(resources)
+            outcome = await self._request(
+                (rates, None if guards is None else listed(guards), metrics_label, None)
+            )
         except (TypeError, ValueError) as error:
             await self._link().checkpoint()
             return self._refuse(error), None

@@ -4,7 +4,7 @@ from typing import Any
 
 from .._log import logger
 
-_MAX_ENTRIES = 16
+MAX_ENTRIES = 16
 _MAX_LABEL_BYTES = 256
 
 _warned: set[str] = set()
@@ -13,10 +13,10 @@ _warned: set[str] = set()
 def warn_if_oversized(request: tuple[Any, Any, object, object]) -> None:
     """Once in a process for each cause. A wrong type is left to the engine, which refuses it."""
     limits, guards, label, _ = request
-    if limits and len(limits) > _MAX_ENTRIES:
-        _warn_once("limits", len(limits), _MAX_ENTRIES)
-    if guards and len(guards) > _MAX_ENTRIES:
-        _warn_once("guards", len(guards), _MAX_ENTRIES)
+    if limits and len(limits) > MAX_ENTRIES:
+        _warn_once("limits", len(limits), MAX_ENTRIES)
+    if guards and len(guards) > MAX_ENTRIES:
+        _warn_once("guards", len(guards), MAX_ENTRIES)
     if label and (size := _size_of(label)) > _MAX_LABEL_BYTES:
         _warn_once("bytes in its label", size, _MAX_LABEL_BYTES)
 

@@ -1,6 +1,7 @@
 """The methods of every sync client. `SyncClient` documents them."""
 
 from collections.abc import Iterable
+from os import getpid
 from typing import Self
 
 from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
@@ -14,14 +15,18 @@ from .admission import Admission
 from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
 from .interceptors import Purpose
 from .interfaces import SyncClient
-from .sizes import warn_if_oversized
+from .sizes import MAX_ENTRIES, warn_if_oversized
 
 
 class SyncMethods(BaseClient[SyncLink], SyncClient):
     def _request(self, request: Request, purpose: Purpose = "decide") -> Complete:
         """Every request for a decision passes through here."""
-        warn_if_oversized(request)
-        link = self._link()
+        if request[1] or request[2] or len(request[0] or ()) > MAX_ENTRIES:
+            warn_if_oversized(request)
+        binding = self._session.binding
+        link: SyncLink | None = binding.link
+        if link is None or binding.pid != getpid() or not link.is_current():
+            link = self._link()
         if not self._interceptors:
             return link.call(request)
         passage = self._passage(link, request, purpose)
@@ -101,7 +106,10 @@ class SyncMethods(BaseClient[SyncLink], SyncClient):
         metrics_label: Label = None,
     ) -> tuple[int, RateLimitResult | None]:
         try:
-            outcome = self._request((listed(resources), listed(guards), metrics_label, None))
+            rates = resources if type(resources) is list else listed(resources)
+            outcome = self._request(
+                (rates, None if guards is None else listed(guards), metrics_label, None)
+            )
         except (TypeError, ValueError) as error:
             return self._refuse(error), None
         return outcome.status, outcome.result

@@ -3,13 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ratelimitly_core import Complete, Engine, ServiceLatencyReport
-from ratelimitly_core.engine import Guards, Label, Resources, is_interrupt
+from ratelimitly_core import (
+    Complete,
+    Engine,
+    Guard,
+    LatencyGuard,
+    Limit,
+    ResourceRequest,
+    ServiceLatencyReport,
+)
+from ratelimitly_core.engine import Label, is_interrupt
 
 from .runtime import Signal
 
 # The arguments of `Engine.submit`, with the timeout in milliseconds last.
-Request = tuple[Resources | None, Guards | None, Label, float | None]
+Request = tuple[
+    Sequence[Limit | ResourceRequest] | None,
+    Sequence[Guard | LatencyGuard] | None,
+    Label,
+    float | None,
+]
 
 # What begins a call: a request, or a function that gives the engine an input and returns a handle.
 Start = Request | Callable[[Engine, float], int]
@@ -34,9 +47,10 @@ def close_gracefully(engine: Engine, now_ms: float) -> int:
 class Call:
     """One call under way. `signal` is set once it has its `outcome`."""
 
-    __slots__ = ("handle", "outcome", "signal")
+    __slots__ = ("handle", "outcome", "signal", "start")
 
-    def __init__(self, signal: Signal | None) -> None:
+    def __init__(self, start: Start, signal: Signal | None = None) -> None:
+        self.start = start
         self.handle = 0
         self.outcome: Complete | None = None
         self.signal = signal

@@ -17,7 +17,7 @@ class _Payment:
     def __init__(self, hall: Hall, limit: Limit, on_end: Callable[["_Payment"], None]) -> None:
         self.hall = hall
         self.limit = limit
-        self.call = Call(self)
+        self.call = Call(([limit], None, None, None), self)
         self._on_end = on_end
 
     def set(self) -> None:
@@ -64,7 +64,7 @@ class Collector:
 
     def _send(self, payment: _Payment) -> None:
         try:
-            self._driver.begin(([payment.limit], None, None, None), payment.call)
+            self._driver.begin(payment.call)
         except (TypeError, ValueError) as error:  # such as a policy that was assigned meanwhile
             if not is_refusal(error):
                 raise

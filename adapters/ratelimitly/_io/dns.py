@@ -5,8 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import socket
+import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -82,7 +85,7 @@ def look_up(domain: str, dns_server: str | None = None, *, patient: bool = False
     Targets that are much slower than the others are left unresolved, unless it is `patient`.
     """
     started = time.monotonic()
-    _first_import.ensure()
+    load_dnspython()
     from .dns_queries import DnsError, Resolver
 
     asked = time.monotonic()
@@ -188,6 +191,24 @@ def _endpoint(host: str, port: int, server_id: int, target: str, ttl: float) -> 
     return ServerEndpoint(socket.AF_INET, (host, port), server_id, target, ttl_ms)
 
 
+@contextmanager
+def _without_trio_under_gevent() -> Iterator[None]:
+    """dnspython imports an HTTP library if one is installed, and that tries to import trio.
+
+    trio can't load once gevent has patched. But on its way to failing it starts a process, which
+    gevent refuses on this thread with an error that the library doesn't expect.
+    """
+    monkey = sys.modules.get("gevent.monkey")
+    hides = monkey and monkey.is_module_patched("select") and "trio" not in sys.modules
+    try:
+        if hides:
+            sys.modules["trio"] = None  # type: ignore[assignment]
+        yield
+    finally:
+        if hides:
+            del sys.modules["trio"]
+
+
 class _FirstImport:
     """Loads dnspython so that nothing can be left waiting for a half-done import.
 
@@ -217,7 +238,7 @@ class _FirstImport:
             if pausing:
                 self._paused_collector = True
                 gc.disable()
-            with self._lock:
+            with self._lock, _without_trio_under_gevent():
                 import_module(".dns_queries", __package__)
                 self._done = True
         finally:
@@ -231,4 +252,4 @@ class _FirstImport:
             self._paused_collector = False
 
 
-_first_import = _FirstImport()
+load_dnspython = _FirstImport().ensure

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from ratelimitly_core import (
     RCLIENT_ERR_CONFIG,
@@ -26,13 +26,14 @@ from ratelimitly_core.errors import ERROR_FOR_STATUS
 
 from .._log import Throttle
 from .batching import Batching
-from .calls import Call, Start, is_refusal
+from .calls import Call, is_refusal
 from .lookups import Found, Lookups, tell_engine
 from .runtime import Runtime
 from .settings import Settings
 from .sockets import READ_SIZE, Ports, Sockets, is_loss
 
 _Runtime = TypeVar("_Runtime", bound=Runtime, covariant=True)
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 _NOTABLE_DELAY_MS = 2.0
 _WARNINGS = {
@@ -40,6 +41,31 @@ _WARNINGS = {
     for status, error in ERROR_FOR_STATUS.items()
     if status != RCLIENT_ERR_CONFIG
 }
+
+
+def _step(work: _Method) -> _Method:
+    """Makes a step of a driver's method, which takes one argument or none."""
+
+    def step(driver: "Driver[Runtime]", argument: object = None) -> None:
+        try:
+            driver.in_step = True
+            if driver._was_cut_short:
+                driver._start_afresh()
+            # Not `*arguments`, which Python calls far more slowly.
+            work(driver) if argument is None else work(driver, argument)
+            driver.in_step = False
+        except BaseException as error:
+            # First, and with no call before it, so that a second signal can't come between.
+            torn, driver._was_cut_short, driver.in_step = driver._was_cut_short, True, False
+            if not torn and is_refusal(error):
+                driver._was_cut_short = False
+            else:
+                driver.runtime.call_soon(driver.tick)
+            raise
+        if driver._log_lines:
+            driver._write_log()
+
+    return cast(_Method, step)
 
 
 class Driver(Generic[_Runtime]):
@@ -62,15 +88,10 @@ class Driver(Generic[_Runtime]):
         self.released = False
         self._settings = settings
         self._policy: object = None
-        self._now_ms = runtime.now_ms
         self._lookups = lookups or Lookups(settings, runtime.run_in_worker, self._deliver_lookup)
         self._throttle = throttle or Throttle()
         self._sockets = Sockets(
-            engine,
-            runtime,
-            settings.socket_factory,
-            ports or Ports(),
-            partial(self._step, self._read),
+            engine, runtime, settings.socket_factory, ports or Ports(), self._read
         )
         self._batching = Batching(runtime.batches_calls)
         self._timer_ms = inf
@@ -79,49 +100,24 @@ class Driver(Generic[_Runtime]):
         self._events: list[Event] = []
         self._log_lines: list[str] = []
         self._was_cut_short = False
-        runtime.protect(self._step)
-
-    # Steps
-
-    def begin(self, start: Start, call: Call) -> None:
-        """Start a call. It may have its outcome before this returns."""
-        self._step(self._begin, start, call)
+        runtime.protect(self.begin)  # and so every step, as they all have one wrapper's code
 
     def cancel(self, call: Call) -> None:
         was_waiting = self.calls.pop(call.handle, None) is not None
         if was_waiting or self._was_cut_short:
-            self._step(self._cancel, call.handle)
-
-    def tick(self) -> None:
-        self._step(self._tick)
-        if self.alarm_ms < inf:
-            self._check_alarm()
+            self._cancel(call.handle)
 
     def set_alarm(self, at_ms: float, on_due: Callable[[], object]) -> None:
         """Call `on_due()` then, outside any step. It shares the runtime's one timer."""
         if not self.released:
             self._on_alarm = on_due
             self.alarm_ms = at_ms
-            self._step(self._set_timer, self._timer_ms)
-
-    def _check_alarm(self) -> None:
-        if self.alarm_ms <= self._now_ms():
-            self.runtime.call_soon(self._on_alarm)
-            self.alarm_ms = inf
-        self._step(self._set_timer, self._timer_ms)
-
-    def abort(self) -> None:
-        """End every call and give everything back. It may be repeated."""
-        self._step(self._abort)
-
-    def close_sockets(self) -> None:
-        """Have the calls go on from new sockets."""
-        self._step(self._start_afresh)
+            self._reset_timer()
 
     def let_go(self) -> None:
         """Leave the engine, without its calls, to a driver on another loop."""
         self._end_calls()
-        self.engine.recover((), now_ms=self._now_ms())
+        self.engine.recover((), now_ms=self.runtime.now_ms())
         self._release()
 
     def let_go_after_fork(self) -> None:
@@ -133,27 +129,9 @@ class Driver(Generic[_Runtime]):
             self._sockets.close_after_fork()
 
     def warn(self, topic: object, message: str) -> None:
-        if line := self._throttle.admit(topic, message, self._now_ms()):
+        if line := self._throttle.admit(topic, message, self.runtime.now_ms()):
             self._log_lines.append(line)
         if not self.in_step:
-            self._write_log()
-
-    def _step(self, work: Callable[..., None], *arguments: Any) -> None:
-        try:
-            self.in_step = True
-            if self._was_cut_short:
-                self._start_afresh()
-            work(*arguments)
-            self.in_step = False
-        except BaseException as error:
-            # First, and with no call before it, so that a second signal can't come between.
-            self.in_step, was_cut_short, self._was_cut_short = False, self._was_cut_short, True
-            if is_refusal(error):
-                self._was_cut_short = was_cut_short
-            else:
-                self.runtime.call_soon(self.tick)
-            raise
-        if self._log_lines:
             self._write_log()
 
     def _write_log(self) -> None:
@@ -161,13 +139,15 @@ class Driver(Generic[_Runtime]):
         for line in lines:
             self.runtime.log(line)
 
-    # What the steps do
+    # Steps
 
-    def _begin(self, start: Start, call: Call) -> None:
-        engine = self.engine
+    @_step
+    def begin(self, call: Call) -> None:
+        """Start a call. It may have its outcome before this returns."""
+        engine, start = self.engine, call.start
         if self._policy is not self._settings.policy:
             engine.policy = self._policy = self._settings.policy
-        now_ms = self._now_ms()
+        now_ms = self.runtime.now_ms()
         if isinstance(start, tuple):
             resources, guards, label, timeout_ms = start
             call.handle = engine.submit(
@@ -179,14 +159,16 @@ class Driver(Generic[_Runtime]):
         if not (self._batching.is_on and self._batching.holds_call()):
             self._pump(now_ms)
 
+    @_step
     def _cancel(self, handle: int) -> None:
         self.engine.cancel(handle)
         # No pump here: it would send for queued callers that are being cancelled along with this.
         if self.engine.has_events and not self.released:
-            self._set_timer(self._now_ms())
+            self._set_timer(self.runtime.now_ms())
 
+    @_step
     def _read(self, sock: socket.socket) -> None:
-        now_ms = self._now_ms()
+        now_ms = self.runtime.now_ms()
         try:
             data = sock.recv(READ_SIZE)
         except OSError as error:  # nothing there after all, or an ICMP error, which is only loss
@@ -198,31 +180,50 @@ class Driver(Generic[_Runtime]):
             return
         self._sockets.read(sock, now_ms, until_empty=False)
         waiting = len(self.calls)
-        self._pump(self._now_ms())
+        self._pump(self.runtime.now_ms())
         if self._batching.starts_for(waiting - len(self.calls)):
-            self.runtime.call_soon(partial(self._step, self._end_batching))
+            self.runtime.call_soon(self._end_batching)
 
+    @_step
     def _end_batching(self) -> None:
         self._batching.stop()
         if not self.released:
-            self._pump(self._now_ms())
+            self._pump(self.runtime.now_ms())
 
-    def _tick(self) -> None:
+    @_step
+    def tick(self) -> None:
         if self.released:
             return
         self._timer_ms = inf
         self._batching.stop()
         # Taken before reading, so that whatever had arrived by this time is read before the tick.
-        now_ms = self._now_ms()
+        now_ms = self.runtime.now_ms()
         self._sockets.read_all(now_ms)
         self.engine.tick(now_ms=now_ms)
-        self._pump(self._now_ms())
+        self._pump(self.runtime.now_ms())
+        if self.alarm_ms <= now_ms:
+            self.runtime.call_soon(self._on_alarm)
+            self.alarm_ms = inf
+            self._set_timer(self._timer_ms)
+        elif self.alarm_ms < inf:
+            self._set_timer(self._timer_ms)
 
-    def _abort(self) -> None:
-        now_ms = self._now_ms()
+    @_step
+    def _reset_timer(self) -> None:
+        self._set_timer(self._timer_ms)
+
+    @_step
+    def abort(self) -> None:
+        """End every call and give everything back. It may be repeated."""
+        now_ms = self.runtime.now_ms()
         self.engine.abort(now_ms=now_ms)
         self._pump(now_ms)
         self._release()
+
+    @_step
+    def close_sockets(self) -> None:
+        """Have the calls go on from new sockets."""
+        self._start_afresh()
 
     def _start_afresh(self) -> None:
         for event in self._events:
@@ -231,7 +232,7 @@ class Driver(Generic[_Runtime]):
         self._batching.stop()
         self._sockets.close_all()
         self._set_timer(inf)
-        now_ms = self._now_ms()
+        now_ms = self.runtime.now_ms()
         self.engine.recover(set(self.calls), now_ms=now_ms)
         self._was_cut_short = False
         self._pump(now_ms)
@@ -249,11 +250,12 @@ class Driver(Generic[_Runtime]):
             self._complete(Complete(handle, RCLIENT_ERR_CONFIG, None, may_have_charged=True))
 
     def _deliver_lookup(self, found: Found) -> None:
-        self.runtime.call_soon(partial(self._step, self._use_lookup, found))
+        self.runtime.call_soon(partial(self._use_lookup, found))
 
+    @_step
     def _use_lookup(self, found: Found) -> None:
         if not self.released:
-            now_ms = self._now_ms()
+            now_ms = self.runtime.now_ms()
             if warning := tell_engine(self.engine, found, self._settings.dns_srv, now_ms):
                 self.warn("lookup", warning)
             self._pump(now_ms)
@@ -291,7 +293,7 @@ class Driver(Generic[_Runtime]):
             if call.signal is not None:
                 call.signal.set()
             del self.calls[outcome.handle]  # last, or an interrupt could strand its caller
-        if outcome.status in _WARNINGS:
+        if outcome.status and outcome.status in _WARNINGS:
             self.warn(outcome.status, _WARNINGS[outcome.status])
 
     def _send(self, send: Send, emitted_ms: float) -> None:
@@ -300,7 +302,7 @@ class Driver(Generic[_Runtime]):
             try:
                 family = endpoint.family
                 sock = self._sockets.by_family.get(family) or self._sockets.open(family)
-                now_ms = self._now_ms()
+                now_ms = self.runtime.now_ms()
                 if is_first_copy and now_ms - emitted_ms > _NOTABLE_DELAY_MS:
                     send = self.engine.send_delayed(send, now_ms=now_ms)
                 if now_ms >= send.not_after_ms:
@@ -310,8 +312,9 @@ class Driver(Generic[_Runtime]):
             except Exception as error:  # not only OSError: a user's resolver made the address
                 if is_interrupt(error):
                     raise
+                self._sockets.close_unopened()
                 if not is_loss(error):
-                    self.engine.send_failed(send, endpoint, now_ms=self._now_ms())
+                    self.engine.send_failed(send, endpoint, now_ms=self.runtime.now_ms())
                     self.warn("send", f"can't send to {endpoint.address}: {error}")
 
     def _change_port(self) -> bool:
@@ -320,6 +323,7 @@ class Driver(Generic[_Runtime]):
         except Exception as error:
             if is_interrupt(error):
                 raise
+            self._sockets.close_unopened()
             self.warn("steering", f"keeping the source port, as no other can be bound: {error}")
             return False
         return True

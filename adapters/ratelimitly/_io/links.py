@@ -101,7 +101,7 @@ class _LoopLink(Link, Generic[_Runtime]):
         return self._lobby.visit(None, limits, guards, timeout_ms)
 
     def post(self, start: Start) -> None:
-        self._driver.begin(start, Call(None))
+        self._driver.begin(Call(start))
 
     def warn(self, topic: object, message: str) -> None:
         self._driver.warn(topic, message)
@@ -110,11 +110,14 @@ class _LoopLink(Link, Generic[_Runtime]):
         return self._driver.engine.statistics()
 
     def abort(self, *, later: bool) -> None:
-        is_safe_now = self.is_current() and not (later or self._driver.in_step)
+        is_safe_now = self.is_current() and not (later or self._is_nested())
         if is_safe_now or not self.runtime.is_running():
             self._abort()
         else:
             self.runtime.call_soon(self._abort)
+
+    def _is_nested(self) -> bool:
+        return self._driver.in_step
 
     def _start_draining(self, engine: Engine, now_ms: float) -> int:
         self._lobby.close()
@@ -186,9 +189,9 @@ class AsyncLink(_LoopLink[AsyncRuntime]):
         runtime = self.runtime
         if (pending := runtime.before_call()) is not None:
             await pending
-        call = Call(runtime.new_signal())
+        call = Call(start, runtime.new_signal())
         try:
-            self._driver.begin(start, call)
+            self._driver.begin(call)
             if call.outcome is None:
                 await runtime.wait(call.signal, None)
             else:
@@ -213,9 +216,9 @@ class AsyncLink(_LoopLink[AsyncRuntime]):
 
 def call_and_wait(driver: Driver[SyncRuntime], start: Start) -> Complete:
     runtime = driver.runtime
-    call = Call(runtime.new_signal())
+    call = Call(start, runtime.new_signal())
     try:
-        driver.begin(start, call)
+        driver.begin(call)
         if call.outcome is None:
             runtime.wait(call.signal, None)
         return call.outcome or _woken_too_soon(runtime)

@@ -30,6 +30,7 @@ class Hall:
         self.debts = Debts(self.room)
         # Reentrant only because such a lock knows its owner, and so is safe to try to release.
         self.lock = threading.RLock()
+        self.is_in_use = False
         self.sleepers: dict[int, Signal] = {}
 
     def wake_all(self) -> None:
@@ -90,12 +91,14 @@ class Lobby:
         while True:
             hall = self.hall
             try:
-                if not hall.lock.acquire(True, _LOCK_PATIENCE_SECONDS):
+                # Greenlets share the lock, and one can switch inside the room, in a finalizer.
+                if not hall.lock.acquire(True, _LOCK_PATIENCE_SECONDS) or hall.is_in_use:
                     self._replace(hall)
                     continue
                 if hall is not self.hall:
                     hall.lock.release()
                     continue
+                hall.is_in_use = True
                 while self.departed:
                     self.departed[0].leave(hall)
                     self.departed.popleft()
@@ -116,6 +119,7 @@ class Lobby:
 
     def _unlock(self, hall: Hall) -> None:
         signals = [hall.sleepers.get(ticket) for ticket in hall.room.take_woken()]
+        hall.is_in_use = False
         hall.lock.release()
         for signal in signals:
             if signal is not None:

@@ -62,7 +62,7 @@ class Runtime(ABC):
 
     def now_ms(self) -> float:
         """A monotonic clock."""
-        return monotonic() * 1000
+        return monotonic() * 1000.0
 
     def is_current(self) -> bool:
         """Whether the caller is on this loop. If it isn't, the client moves or refuses."""

@@ -71,6 +71,7 @@ class Settings:
         self._new_engine = sources.new_engine
         self._resolver = resolver
         self._dns_server = dns_server
+        self._was_hurried = False
 
     def new_engine(self, policy: RequestPolicy = _FITS_ANY_KEY, **changes: Any) -> Engine:
         """Drivers assign the client's policy later, so that an unfit one fails call by call."""
@@ -81,7 +82,10 @@ class Settings:
         try:
             if self._resolver is not None:
                 return Lookup(list(self._resolver(self.dns_srv)))
-            return look_up(self.dns_srv, self._dns_server)
+            found = look_up(self.dns_srv, self._dns_server, patient=self._was_hurried)
+            # Once calls have servers to use, the next lookup can wait for the slow targets.
+            self._was_hurried = bool(found.endpoints and found.unresolved)
+            return found
         except Exception as error:
             return error
         except BaseException as error:
@@ -101,5 +105,5 @@ def _default_policy(auth_info: AuthKeyInfo) -> RequestPolicy:
     return default_request_policy(unit_ms)
 
 
-def _wall_clock_ms() -> int:
-    return time.time_ns() // 1_000_000
+def _wall_clock_ms() -> float:
+    return time.time() * 1000.0

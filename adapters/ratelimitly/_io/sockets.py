@@ -40,6 +40,7 @@ class Sockets:
     ) -> None:
         self.by_family: dict[int, socket.socket] = {}
         self._old: list[socket.socket] = []
+        self._opening: list[socket.socket] = []
         self._engine = engine
         self._runtime = runtime
         self._factory = factory or runtime.make_socket
@@ -54,14 +55,10 @@ class Sockets:
 
     def change_port(self) -> None:
         """Send from new sockets from now on. If this raises, the old ones stay in use."""
-        fresh: dict[int, socket.socket] = {}
-        try:
-            for family, old in self.by_family.items():
-                fresh[family] = self._new(family, steering_ports(old.getsockname()[1]))
-        except BaseException:
-            for sock in fresh.values():
-                sock.close()
-            raise
+        fresh = {
+            family: self._new(family, steering_ports(old.getsockname()[1]))
+            for family, old in self.by_family.items()
+        }
         self._old += self.by_family.values()
         self._use(fresh)
         self._ports.changes += 1
@@ -93,7 +90,14 @@ class Sockets:
                 sock.close()
             self._old.pop()
 
+    def close_unopened(self) -> None:
+        """After `open` or `change_port` has raised."""
+        for sock in self._opening:
+            sock.close()
+        self._opening.clear()
+
     def close_all(self) -> None:
+        self.close_unopened()
         self._old += self.by_family.values()
         self.by_family.clear()
         self.close_old()
@@ -105,22 +109,19 @@ class Sockets:
 
     def _new(self, family: int, ports: Iterable[int], or_any_port: bool = False) -> socket.socket:
         """A non-blocking, unconnected socket on the first free one of `ports`."""
-        sock = self._factory(family, socket.SOCK_DGRAM)
+        self._opening.append(sock := self._factory(family, socket.SOCK_DGRAM))
+        _configure(sock, family)
         try:
-            _configure(sock, family)
-            try:
-                _bind(sock, ports)
-            except OSError as error:
-                if is_interrupt(error) or not or_any_port:
-                    raise
-                sock.bind(("", 0))
-        except BaseException:
-            sock.close()
-            raise
+            _bind(sock, ports)
+        except OSError as error:
+            if is_interrupt(error) or not or_any_port:
+                raise
+            sock.bind(("", 0))
         return sock
 
     def _use(self, sockets: dict[int, socket.socket]) -> None:
         self.by_family.update(sockets)
+        self._opening.clear()
         for sock in sockets.values():
             self._runtime.watch(sock, partial(self._on_readable, sock))
         sizes = [

@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import sys
 from collections.abc import Generator
 from math import inf
 from typing import Any
@@ -20,6 +19,11 @@ from .polling import PollingRuntime
 
 _READ = 1
 
+_native_socket: type[socket.socket] = get_original("socket", "socket")
+_native_thread = get_original("_thread", "get_ident")
+# Our own lookup threads. The collector can run a finalizer on one, which must get its answer.
+_workers: set[int] = set()
+
 
 class _Signal:
     __slots__ = ("loop", "waiter")
@@ -35,15 +39,16 @@ class _Signal:
 
 class _NativeIO(SyncRuntime):
     def make_socket(self, family: int, kind: int) -> socket.socket:
-        sock: socket.socket = get_original("socket", "socket")(family, kind)
-        return sock
+        return _native_socket(family, kind)
 
     def run_in_worker(self, work: Callback) -> None:
         def run() -> None:
             try:
+                _workers.add(_native_thread())
                 work()
             finally:
                 gevent.get_hub().destroy()  # this thread's own, which patched sockets make
+                _workers.discard(_native_thread())
 
         # A native thread even when patched. The hub's pool may be full, or lost to a fork.
         get_original("_thread", "start_new_thread")(run, ())
@@ -68,6 +73,7 @@ class GeventRuntime(_NativeIO):
         super().__init__()
         self._hub: Any = gevent.get_hub()
         self._loop: Any = self._hub.loop
+        self._thread = _native_thread()
         self._pid = os.getpid()
         self._on_fork = on_fork
         self._timer: Any = None
@@ -76,7 +82,10 @@ class GeventRuntime(_NativeIO):
         self._lookups = 0
         self._awaiting_lookup = self._loop.async_()
         runner = self._run_callbacks()
+        self._start_error: BaseException | None = None
         next(runner)
+        if self._start_error is not None:
+            raise self._start_error
         self._in_hub = runner.send
 
     def _run_callbacks(self) -> Generator[None, Callback, None]:
@@ -86,9 +95,12 @@ class GeventRuntime(_NativeIO):
         way in, and gevent would then only print the exception, and stop the watcher.
         """
         callback: Callback = bool
+        errors: list[BaseException] = []
         while True:
             try:
-                callback = bool  # Python 3.14 misses a `try` that begins with its loop
+                while errors:
+                    self._report(errors.pop(), callback)
+                callback = bool
                 while True:
                     callback = yield
                     # In a forked child, watchers would go on to take the parent's replies.
@@ -97,9 +109,17 @@ class GeventRuntime(_NativeIO):
             except GeneratorExit:
                 raise
             except BaseException as error:
-                if is_interrupt(error):
-                    self._loop.run_callback(self._in_hub, callback)  # each is safe to repeat
-                self._hub.handle_error(None if is_interrupt(error) else self, *sys.exc_info())
+                errors += [error]  # which is no call, and so no place for a second signal
+
+    def _report(self, error: BaseException, callback: Callback) -> None:
+        if self.can_wait():  # the generator was only being started
+            self._start_error = error
+            return
+        if is_interrupt(error):
+            self._loop.run_callback(self._in_hub, callback)  # each is safe to repeat
+        # Without a context, gevent raises it in the main greenlet.
+        context = None if is_interrupt(error) else self
+        self._hub.handle_error(context, type(error), error, error.__traceback__)
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         watcher = self._watchers[sock] = self._loop.io(sock.fileno(), _READ, ref=False)
@@ -173,16 +193,17 @@ class GeventRuntime(_NativeIO):
         self._awaiting_lookup.stop()
 
     def is_current(self) -> bool:
-        return gevent.get_hub() is self._hub
+        thread = _native_thread()  # asked first, as `get_hub` makes a hub where there is none
+        return thread in _workers or (thread == self._thread and gevent.get_hub() is self._hub)
 
     def is_running(self) -> bool:
-        return not self._hub.dead
+        return self._hub.loop is not None and not self._hub.dead
 
     def current_caller(self) -> object:
         return gevent.getcurrent()
 
     def can_wait(self) -> bool:
-        return gevent.getcurrent() is not self._hub
+        return gevent.getcurrent() is not self._hub and _native_thread() not in _workers
 
     def new_spare(self) -> SyncRuntime:
         return _SpareRuntime()

@@ -49,9 +49,9 @@ class Keeper:
 
     def call(self, start: Start) -> Complete:
         latch = Latch()
-        call = Call(latch)
+        call = Call(start, latch)
         refusals: list[Exception] = []
-        job = partial(self._begin, start, call, self.driver.runtime.now_ms(), refusals)
+        job = partial(self._begin, call, self.driver.runtime.now_ms(), refusals)
         try:
             self._hand_in(job)
             while call.outcome is None and not refusals:
@@ -66,7 +66,7 @@ class Keeper:
         return call.outcome
 
     def post(self, start: Start) -> None:
-        self._hand_in(partial(self._begin, start, Call(None), self.driver.runtime.now_ms(), []))
+        self._hand_in(partial(self._begin, Call(start), self.driver.runtime.now_ms(), []))
 
     def run(self, job: Callable[[], object]) -> None:
         """Have the keeper's thread do `job`, and don't wait for it."""
@@ -121,14 +121,14 @@ class Keeper:
                 raise
             raise NoThread(error) from error
 
-    def _begin(self, start: Start, call: Call, called_ms: float, refusals: list[Exception]) -> None:
+    def _begin(self, call: Call, called_ms: float, refusals: list[Exception]) -> None:
         if call.outcome is not None or call.handle in self.driver.calls:
             return  # the job is being repeated
-        if isinstance(start, tuple) and (timeout_ms := start[3]) is not None:
+        if isinstance(start := call.start, tuple) and (timeout_ms := start[3]) is not None:
             waited_ms = self.driver.runtime.now_ms() - called_ms
-            start = (*start[:3], max(timeout_ms - waited_ms, 1e-6))
+            call.start = (*start[:3], max(timeout_ms - waited_ms, 1e-6))
         try:
-            self.driver.begin(start, call)
+            self.driver.begin(call)
         except Exception as error:
             if is_interrupt(error):
                 raise

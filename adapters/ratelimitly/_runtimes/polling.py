@@ -121,20 +121,20 @@ class PollingRuntime(SyncRuntime):
     def wait(self, signal: _Flag, seconds: float | None) -> None:
         if seconds is None:
             while not signal.is_set:
-                self.run_once(_LONGEST_POLL_MS)
+                self.run_once()
             return
         until_ms = self.now_ms() + seconds * 1000
         while not signal.is_set and (left_ms := until_ms - self.now_ms()) > 0:
             self.run_once(min(left_ms, _LONGEST_POLL_MS))
 
-    def run_once(self, longest_ms: float) -> None:
+    def run_once(self, longest_ms: float = _LONGEST_POLL_MS) -> None:
         if self._soon:
             for callback in list(self._soon):
                 del self._soon[callback]
                 callback()
             return
-        timeout_ms = self._timer_ms - monotonic() * 1000
-        if timeout_ms <= 0:
+        timeout_ms = self._timer_ms - monotonic() * 1000.0
+        if timeout_ms <= 0.0:
             self._timer_ms = inf
             self._on_due()
             return

@@ -31,10 +31,10 @@ from ratelimitly_core import (
 )
 from ratelimitly_core.engine import is_interrupt
 
-from .._io.calls import Report, Start, close_gracefully
+from .._io.calls import Call, Report, Start, close_gracefully
 from .._io.collector import Collector
 from .._io.driver import Driver
-from .._io.links import SyncLink, call_and_wait, call_aside
+from .._io.links import SyncLink, call_aside
 from .._io.lobby import Lobby, Visit
 from .._io.lookups import Found, Lookups, tell_engine
 from .._io.settings import Settings
@@ -49,9 +49,6 @@ _MAX_LANES = 32
 _DRAIN_POLL_SECONDS = 0.002
 # A waiter looks up this often, in case the one ahead was interrupted even in its leaving.
 _LONGEST_SLEEP_SECONDS = 1.0
-
-# A list, so that it is one call's own, which holds the id of that call's thread.
-_Borrower = list[int]
 
 
 class _SteeredPorts(Ports):
@@ -74,10 +71,12 @@ class _PooledRuntime(PollingRuntime):
 
 
 class _Lane:
-    def __init__(self, driver: Driver[PollingRuntime], port_changes: int) -> None:
-        self.driver = driver
-        self.port_changes = port_changes
-        self.borrower: dict[None, _Borrower] = {}
+    def __init__(self) -> None:
+        # Whoever enters itself here has the lane. One `setdefault` settles that among threads.
+        self.borrower: dict[None, object] = {}
+        self.thread = 0
+        self.driver: Driver[PollingRuntime] | None = None
+        self.port_changes = 0
 
 
 class Pool(SyncLink):
@@ -85,14 +84,14 @@ class Pool(SyncLink):
         options = settings.engine_options
         self._settings = settings
         self._engine = engine  # it makes no calls, and only hears of lookups
-        self._size = min(_MAX_LANES, options["max_in_flight"] // 4)
         self._batches_reports = options["report_delay_ms"] > 0
         self._socket_class = socket.socket
-        self._lanes: dict[int, _Lane] = {}
+        self._lanes = [_Lane() for _ in range(min(_MAX_LANES, options["max_in_flight"] // 4))]
         self._keepers: dict[None, Keeper] = {}
         self._collectors: dict[None, Collector] = {}
         self._closing_bells: dict[None, Bell] = {}
         self._closed = False
+        self._needs_routing = True
         self._has_servers = bool(engine.endpoints)
         self._log_lines: deque[str] = deque()
         self._throttle = Throttle()
@@ -111,65 +110,75 @@ class Pool(SyncLink):
     # Calls
 
     def call(self, start: Start) -> Complete:
-        outcome = None
-        is_batched = self._batches_reports and type(start) is Report
+        if self._needs_routing and (outcome := self._route(start)):
+            return outcome
+        call, lane = Call(start), None
         try:
-            if not is_batched and (self._has_servers or not self._lookups.is_on_this_thread()):
-                outcome = self._call_in_a_lane(start)
-            if outcome is None:
-                outcome = self._call_elsewhere(start)
-        except OSError as error:  # no descriptor is left for a bell
-            if is_interrupt(error):
-                raise
-            self.warn("send", f"can't open a socket: {error}")
-            return Complete(0, RCLIENT_ERR_IO, None)
-        if self._log_lines:
-            self._write_log()
-        return outcome
-
-    def _call_in_a_lane(self, start: Start) -> Complete | None:
-        me, lane = [threading.get_ident()], None
-        try:
-            for number in range(self._size):
-                lane = self._lanes.get(number) or self._new_lane(number)
-                if lane.borrower.setdefault(None, me) is me:
+            for lane in self._lanes:
+                if lane.borrower.setdefault(None, call) is call:
                     break
             else:
-                return None
+                return self._call_elsewhere(start)
+            lane.thread = threading.get_ident()
+            driver = lane.driver or self._equip(lane)
             if self._closed:
-                lane.driver.abort()
-            outcome = call_and_wait(lane.driver, start)
+                driver.abort()
+            driver.begin(call)
+            while call.outcome is None:
+                driver.runtime.run_once()
             del lane.borrower[None]
         except BaseException:
-            # Python runs a handler only at a call or a loop, so no second signal gets in here.
-            if lane is not None and None in lane.borrower and lane.borrower[None] is me:
-                del lane.borrower[None]
+            # Python runs a handler only at a call or a loop, so no second signal can skip this.
+            if lane is not None and None in lane.borrower and lane.borrower[None] is call:
+                try:
+                    if lane.driver is not None:
+                        lane.driver.cancel(call)
+                finally:
+                    del lane.borrower[None]
             self._tidy()
             raise
         if self._closed or lane.port_changes != self._ports.changes:
             self._tidy()
-        return outcome
+        if self._log_lines:
+            self._write_log()
+        return call.outcome
+
+    def _route(self, start: Start) -> Complete | None:
+        """Make a call that doesn't suit a lane. Once servers are known, only batches don't."""
+        if not (self._closing_bells or self._closed):
+            try:
+                bell = Bell()
+            except OSError as error:
+                if is_interrupt(error):
+                    raise
+                self.warn("send", f"can't open a socket: {error}")
+                return Complete(0, RCLIENT_ERR_IO, None)
+            if self._closing_bells.setdefault(None, bell) is not bell or self._closed:
+                bell.close()
+        self._needs_routing = self._batches_reports or not self._has_servers
+        is_batched = self._batches_reports and type(start) is Report
+        if is_batched or (not self._has_servers and self._lookups.is_on_this_thread()):
+            return self._call_elsewhere(start)
+        return None
 
     def _call_elsewhere(self, start: Start) -> Complete:
-        if self._can_use_keeper():
-            try:
-                return self._keeper().call(start)
-            except NoThread:
-                pass
-        endpoints = None if self._closed else self._engine.endpoints
-        spare = _PooledRuntime(self._log_lines)
-        return call_aside(start, self._settings, endpoints, spare, self._detours)
-
-    def _can_use_keeper(self) -> bool:
-        keeper = self._keepers.get(None)
-        is_own_thread = self._lookups.is_on_this_thread() or (keeper and keeper.is_this_thread())
-        return not (self._closed or is_own_thread or sys.is_finalizing())
+        outcome = None
+        keeper = None if self._lookups.is_on_this_thread() else self._keeper()
+        if keeper and not keeper.is_this_thread():
+            with suppress(NoThread):
+                outcome = keeper.call(start)
+        if outcome is None:
+            endpoints = None if self._closed else self._engine.endpoints
+            spare = _PooledRuntime(self._log_lines)
+            outcome = call_aside(start, self._settings, endpoints, spare, self._detours)
+        self._write_log()
+        return outcome
 
     def post(self, start: Start) -> None:
         """A report needs no reply, so without batching it is over as soon as it is sent."""
-        if self._batches_reports and self._can_use_keeper():
+        if self._batches_reports and (keeper := self._keeper()):
             with suppress(NoThread):
-                self._keeper().post(start)
+                keeper.post(start)
                 return
         self.call(start)
 
@@ -180,16 +189,14 @@ class Pool(SyncLink):
         return lobby.visit(threading.get_ident(), limits, guards, timeout_ms)
 
     def _collect(self) -> None:
-        if self._closed:
-            return
-        try:
-            keeper = self._keeper()
-            keeper.run(self._collectors.setdefault(None, Collector(self._lobby, keeper.driver)).run)
-        except (NoThread, OSError) as error:
-            if is_interrupt(error):
-                raise
+        if keeper := self._keeper():
+            collector = self._collectors.setdefault(None, Collector(self._lobby, keeper.driver))
+            with suppress(NoThread):
+                keeper.run(collector.run)
+                return
+        if not self._closed:
             self.take_debts()  # or they would hold their lines for ever
-            self.warn("debts", f"spend() has forgiven what did not fit: {error}")
+            self.warn("debts", "spend() has forgiven what did not fit: no thread can start to pay")
 
     def sleep(self, signal: Latch, seconds: float) -> None:
         signal.wait(min(seconds, _LONGEST_SLEEP_SECONDS))
@@ -206,34 +213,37 @@ class Pool(SyncLink):
             throttle=self._throttle,
         )
 
-    def _new_lane(self, number: int) -> _Lane:
+    def _equip(self, lane: _Lane) -> Driver[PollingRuntime]:
         driver = self._new_driver(report_delay_ms=0)
         if not self._closed:
-            driver.runtime.listen(self._closing_bell(), driver.abort)
-        return self._lanes.setdefault(number, _Lane(driver, self._ports.changes))
+            driver.runtime.listen(self._closing_bells[None], driver.abort)
+        lane.port_changes = self._ports.changes
+        lane.driver = driver
+        return driver
 
-    def _closing_bell(self) -> Bell:
-        if not self._closing_bells:
-            bell = Bell()
-            if self._closing_bells.setdefault(None, bell) is not bell:
-                bell.close()
-        return self._closing_bells[None]
-
-    def _keeper(self) -> Keeper:
+    def _keeper(self) -> Keeper | None:
+        if self._closed or sys.is_finalizing():
+            return None
         if not self._keepers:
-            room = self._settings.engine_options["max_in_flight"] - self._size
+            room = self._settings.engine_options["max_in_flight"] - len(self._lanes)
             name = "ratelimitly-reports" if self._batches_reports else "ratelimitly-queue"
-            driver = self._new_driver(max_in_flight=room)
-            keeper = Keeper(driver, name, self._write_log)
+            try:
+                keeper = Keeper(self._new_driver(max_in_flight=room), name, self._write_log)
+            except OSError as error:  # no descriptor is left for its bell
+                if is_interrupt(error):
+                    raise
+                return None
             if self._keepers.setdefault(None, keeper) is not keeper:
                 keeper.close_bell()
             elif self._closed:
                 keeper.abort(wait=False)
         return self._keepers[None]
 
+    def _lane_drivers(self) -> list[Driver[PollingRuntime]]:
+        return [lane.driver for lane in self._lanes if lane.driver is not None]
+
     def _drivers(self) -> list[Driver[PollingRuntime]]:
-        parts: list[Keeper | _Lane] = [*self._keepers.values(), *self._lanes.values()]
-        return [part.driver for part in parts]
+        return self._lane_drivers() + [keeper.driver for keeper in list(self._keepers.values())]
 
     def _has_calls(self) -> bool:
         return any(driver.calls for driver in self._drivers())
@@ -242,14 +252,18 @@ class Pool(SyncLink):
 
     def _use_lookup(self, found: Found) -> None:
         warning = tell_engine(self._engine, found, self._settings.dns_srv, self.now_ms())
+        # Before the callers are woken, so that one whose call fails finds the cause in the log.
+        is_awaited = not self._has_servers and self._has_calls()
+        if line := warning and self._throttle.admit("lookup", warning, self.now_ms()):
+            self._log_lines.append(line)
         if not self._has_servers:
             self._has_servers = bool(self._engine.endpoints)
-            for lane in list(self._lanes.values()):
-                lane.driver.runtime.call_soon(lane.driver.tick)
+            for driver in self._lane_drivers():
+                driver.runtime.call_soon(driver.tick)
             for keeper in list(self._keepers.values()):
                 keeper.wake()
-        if warning and not self._closed:
-            self.warn("lookup", warning)
+        if not (is_awaited or self._closed):
+            self._write_log()
 
     def warn(self, topic: object, message: str) -> None:
         if line := self._throttle.admit(topic, message, self.now_ms()):
@@ -270,7 +284,7 @@ class Pool(SyncLink):
         keeper = self._keepers.get(None)
         queue_window = (keeper.driver.engine.statistics() if keeper else own).window
         most = self._settings.engine_options["max_in_flight"]
-        return replace(total, window=min(most, self._size + queue_window))
+        return replace(total, window=min(most, len(self._lanes) + queue_window))
 
     # Closing
 
@@ -283,7 +297,8 @@ class Pool(SyncLink):
         if keeper and keeper.is_at_work() and not keeper.is_this_thread():
             with suppress(NoThread):  # then it has no calls either
                 keeper.call(close_gracefully)
-        while self._borrowing_threads() - {threading.get_ident()}:
+        me = threading.get_ident()  # a nested close can't wait for the call that it interrupted
+        while [lane for lane in self._lanes if lane.borrower and lane.thread != me]:
             time.sleep(_DRAIN_POLL_SECONDS)
 
     def abort(self, *, later: bool) -> None:
@@ -291,8 +306,8 @@ class Pool(SyncLink):
         self._lobby.close()
         for bell in list(self._closing_bells.values()):
             bell.ring()
-        for lane in list(self._lanes.values()):
-            lane.driver.runtime.call_soon(lane.driver.abort)
+        for driver in self._lane_drivers():
+            driver.runtime.call_soon(driver.abort)
         for keeper in list(self._keepers.values()):
             if not (keeper.driver.released or sys.is_finalizing()):
                 keeper.abort(wait=not later)
@@ -309,29 +324,26 @@ class Pool(SyncLink):
         for bell in self._closing_bells.values():
             bell.close()
 
-    def _borrowing_threads(self) -> set[int]:
-        borrowers = [lane.borrower.get(None) for lane in list(self._lanes.values())]
-        return {borrower[0] for borrower in borrowers if borrower}
-
     def _tidy(self) -> None:
         """Close what idle lanes no longer need. Busy ones do this when their calls end."""
-        me = [threading.get_ident()]
-        for lane in list(self._lanes.values()):
-            port_changes = self._ports.changes
-            if lane.driver.released or (not self._closed and lane.port_changes == port_changes):
+        me, port_changes = object(), self._ports.changes
+        for lane in self._lanes:
+            driver = lane.driver
+            if driver is None or driver.released:
+                continue
+            if not self._closed and lane.port_changes == port_changes:
                 continue
             try:
                 if lane.borrower.setdefault(None, me) is me:
+                    lane.thread = threading.get_ident()
                     if self._closed:
-                        lane.driver.abort()
+                        driver.abort()
                     else:
-                        lane.driver.close_sockets()
+                        driver.close_sockets()
                     lane.port_changes = port_changes
-                    del lane.borrower[None]
-            except BaseException:
+            finally:
                 if None in lane.borrower and lane.borrower[None] is me:
                     del lane.borrower[None]
-                raise
-        if self._closed and all(lane.driver.released for lane in list(self._lanes.values())):
+        if self._closed and not [each for each in self._lane_drivers() if not each.released]:
             for bell in list(self._closing_bells.values()):
                 bell.close()

@@ -17,6 +17,7 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 from typing import Any, Generic, TypeVar
 
 from ratelimitly_core import Decision
@@ -43,6 +44,7 @@ _MIN_SLEEP = 0.001
 _MAX_NOTICES = 10_000
 
 # What the current code runs inside, if anything: a coordinator, and a call of `on_undelivered`.
+# Each is paired with its thread, as free-threaded Python passes a context on to new threads.
 _current: ContextVar[object] = ContextVar("ratelimitly_sink_coordinator", default=None)
 _handing_back: ContextVar[object] = ContextVar("ratelimitly_sink_hand_back", default=None)
 
@@ -136,16 +138,16 @@ class Coordinator(Generic[T]):
 
     def is_current(self) -> bool:
         """Whether the caller is a finalizer or a strategy inside `run`, and so must not wait."""
-        return _current.get() is self
+        return _current.get() == (self, get_ident())
 
     def is_handing_back_here(self) -> bool:
-        return self._hand_back is not None and _handing_back.get() is self._hand_back
+        return _handing_back.get() == (self._hand_back, get_ident())
 
     # For the runtime.
 
     def run(self) -> None:
         """The job of the coordinator's own thread or greenlet."""
-        _current.set(self)
+        _current.set((self, get_ident()))
         for alarm, seconds in self.keep_time():
             self._runtime.wait(alarm, seconds)
 
@@ -343,7 +345,7 @@ class Coordinator(Generic[T]):
             self.post(command)
 
     def _call_on_undelivered(self, call: Callable[[], object]) -> None:
-        _handing_back.set(call)
+        _handing_back.set((call, get_ident()))
         try:
             outcome = call()
             if inspect.iscoroutine(outcome):
@@ -362,7 +364,7 @@ class Coordinator(Generic[T]):
             raise TypeError("on_undelivered is async: use a plain function, or AsyncSinkWriter")
 
         async def finish() -> None:
-            _handing_back.set(call)
+            _handing_back.set((call, get_ident()))
             await coroutine
 
         self._spawn(finish, self._handed_back)

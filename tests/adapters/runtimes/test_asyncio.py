@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uvloop
 
-from ratelimitly import ClientClosed, Guard, TimedOut
+from ratelimitly import ClientClosed, Guard, Limit, TimedOut
 from ratelimitly.asyncio import Client
 from tests.adapters.conformance.world import ORDERS, Resolver, Tap
 from tests.support.programs import run_alone
@@ -201,3 +201,16 @@ def interrupt_an_async_program(runtime_name):
 @pytest.mark.parametrize("runtime", ["asyncio", "uvloop", "trio", "anyio_asyncio", "anyio_trio"])
 def test_sigint_in_the_middle_of_a_send_ends_the_program_cleanly(runtime, cluster, muted):
     assert run_alone(interrupt_an_async_program, runtime, cluster=cluster) == "True 3 0\n"
+
+
+def test_closing_is_quiet_after_the_loop_was_closed_on_a_waiting_acquire(settings):
+    tap, limit = Tap(), Limit("api", "1/hour")
+    client, loop = Client(**settings, socket_factory=tap), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)  # about the task that never ends
+    loop.run_until_complete(client.check(limit))
+    waiting = loop.create_task(client.acquire(limit))
+    loop.run_until_complete(until(lambda: client.statistics().denied))
+    loop.run_until_complete(asyncio.sleep(0.01))
+    loop.close()
+    client.close()
+    assert (tap.open_count, waiting.done()) == (0, False)

@@ -176,3 +176,22 @@ def interrupt_at_random(interrupts):
 
 def test_sigint_at_random_moments_hangs_no_greenlet(cluster):
     run_alone(interrupt_at_random, 60, cluster=cluster)
+
+
+def wait_for_ever_for_a_lookup():
+    from math import inf
+
+    from ratelimitly.discovery import discover_server_endpoints
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS, PATIENT, native_sleep
+
+    def slowly(name):
+        native_sleep(0.2)
+        return discover_server_endpoints(name)
+
+    with Client(policy=PATIENT, resolver=slowly, dns_wait_ms=inf) as client:
+        print(client.check(ORDERS).granted)
+
+
+def test_the_hub_waits_for_a_lookup_that_has_no_time_limit(cluster):
+    assert run_alone(wait_for_ever_for_a_lookup, cluster=cluster) == "True\n"

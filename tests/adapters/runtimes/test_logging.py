@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import trio.testing
 
-from ratelimitly import TimedOut
+from ratelimitly import Limit, TimedOut
 from ratelimitly.blocking import Client
 from ratelimitly.trio import Client as TrioClient
 from tests.adapters.conformance.world import ORDERS, Tap
@@ -14,7 +14,7 @@ def test_a_healthy_client_logs_nothing(settings, caplog):
     caplog.set_level("DEBUG", "ratelimitly")
     with Client(**settings) as client:
         assert client.check(ORDERS)
-        assert not client.check(ORDERS.cost(60_000).per("x"), *[ORDERS.cost(60_000)] * 17)
+        assert not client.check(ORDERS.cost(60_000).per("x"), *[Limit("small", "9/s").cost(5)] * 2)
     assert caplog.records == []
 
 

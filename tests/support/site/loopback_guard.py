@@ -14,6 +14,8 @@ class LeftLoopback(Exception):
 
 
 def _is_loopback(host):
+    if host == "127.0.0.1":
+        return True  # parsing it would swallow a ValueError from a signal handler
     try:
         return ipaddress.ip_address(host.decode() if isinstance(host, bytes) else host).is_loopback
     except ValueError:

@@ -8,10 +8,14 @@ import sys
 import threading
 from contextlib import closing, suppress
 
+from ..._io.dns import load_dnspython
 from ._awaited import as_async
 from ._harness import AsyncHarness, SyncHarness
 from ._scenarios import BY_NAME
 from ._world import World
+
+# A lookup that outlives its cluster keeps a socket open until it gives up.
+_LOOKUP_SECONDS = 12
 
 SCENARIOS: tuple[str, ...] = tuple(BY_NAME)
 
@@ -24,6 +28,7 @@ def run_scenario(scenario: str, harness: AsyncHarness | SyncHarness) -> None:
     """
     if scenario not in SCENARIOS:
         raise ValueError(f"scenario must be one of the names in SCENARIOS, not {scenario!r:.80}")
+    load_dnspython()  # which on a busy machine could use up a scenario's first call
     runtime = as_async(harness)
     # The outcome bypasses the harness, so one that loses exceptions can't make a scenario pass.
     outcomes: list[BaseException | None] = []
@@ -51,7 +56,9 @@ async def _play(scenario: str, harness: AsyncHarness) -> None:
     with closing(World(harness)) as world:
         await BY_NAME[scenario](world)
     await world.outcomes(world.tasks)
-    await world.until(lambda: _open_sockets() <= sockets, "the client's sockets to be closed")
+    await world.until(
+        lambda: _open_sockets() <= sockets, "the client's sockets to be closed", _LOOKUP_SECONDS
+    )
     await world.until(lambda: _client_threads() <= threads, "the client's threads to end")
 
 

@@ -1,0 +1,159 @@
+"""Signal handlers and finalizers, which can raise or call the client between any two lines."""
+
+import pytest
+
+from ratelimitly.local import LocalCluster
+from tests.support.programs import run_alone, run_python
+
+LANE, KEEPER, BATCHED = {}, {"max_in_flight": 2}, {"report_delay_ms": 5}
+
+
+@pytest.fixture
+def cluster():
+    with LocalCluster(replicas=1) as cluster:
+        yield cluster
+
+
+def run(program, *arguments, cluster):
+    source = f"from tests.adapters.runtimes import faults; faults.{program}(*{arguments!r})"
+    watchdog = "import faulthandler; faulthandler.dump_traceback_later(55, exit=True)"
+    return list(map(int, run_python("-c", f"{watchdog}; {source}", cluster=cluster).split()))
+
+
+@pytest.mark.parametrize(
+    ("runtime", "call", "options", "fresh"),
+    [
+        ("blocking", "check_rate_limit", LANE, False),
+        ("blocking", "acquire", LANE, False),
+        ("blocking", "admit", BATCHED, False),
+        ("blocking", "check", KEEPER, False),
+        ("blocking", "check", LANE, True),
+        ("gevent", "acquire", LANE, False),
+        ("gevent", "admit", LANE, False),
+        ("gevent", "check_rate_limit", LANE, True),
+    ],
+    ids=str,
+)
+def test_an_exception_at_any_line_reaches_the_caller(cluster, runtime, call, options, fresh):
+    [lines] = run("raise_at_every_line", runtime, call, options, fresh, cluster=cluster)
+    assert lines > 30
+
+
+def test_an_exception_at_any_line_harms_no_other_greenlet(cluster):
+    [lines] = run("raise_beside_a_waiting_greenlet", cluster=cluster)
+    assert lines > 200
+
+
+@pytest.mark.parametrize(
+    ("runtime", "options"), [("blocking", LANE), ("blocking", KEEPER), ("gevent", LANE)], ids=str
+)
+def test_a_nested_call_at_any_line_gets_its_answer(cluster, runtime, options):
+    [lines] = run("call_at_every_line", runtime, "acquire", options, cluster=cluster)
+    assert lines > 100
+
+
+@pytest.mark.parametrize(
+    ("runtime", "options"), [("blocking", LANE), ("blocking", KEEPER), ("gevent", LANE)], ids=str
+)
+def test_signals_at_random_moments(cluster, runtime, options):
+    assert run("interrupt_at_random", runtime, 600, options, cluster=cluster) == [200] * 3
+
+
+def collect_garbage_that_calls(runtime):
+    import gc
+
+    from tests.adapters.runtimes.faults import ROOMY, new_client, settle
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            answers.append(client.check(ROOMY))
+
+    client, answers = new_client(runtime), []
+    gc.set_threshold(17)
+    for _ in range(300):
+        Garbage()
+        assert client.check(ROOMY)
+    # Another thread may be collecting still.
+    settle(lambda: gc.collect() + 1 and len(answers) == 300)
+    print(len(answers), all(answers))
+
+
+@pytest.mark.parametrize("runtime", ["blocking", "gevent"])
+def test_a_finalizer_gets_its_answer(cluster, runtime):
+    assert run_alone(collect_garbage_that_calls, runtime, cluster=cluster) == "300 True\n"
+
+
+def call_from_an_argument(runtime):
+    from tests.adapters.runtimes.faults import ROOMY, new_client
+
+    def resources():
+        yield from [ROOMY] * client.check(ROOMY).granted
+
+    client = new_client(runtime)
+    print(client.check_rate_limit(resources())[1].resources[0].actual_rate)
+
+
+@pytest.mark.parametrize("runtime", ["blocking", "gevent"])
+def test_a_generator_among_the_arguments_may_call_the_client(cluster, runtime):
+    assert run_alone(call_from_an_argument, runtime, cluster=cluster) == "2\n"
+
+
+def acquire_in_a_handler(runtime):
+    import signal
+
+    from ratelimitly import Limit
+    from tests.adapters.runtimes.faults import new_client
+
+    client, limit = new_client(runtime), Limit("api", "1/300ms")
+    client.check(limit)
+    signal.signal(signal.SIGALRM, lambda *_: print("inner", client.acquire(limit).granted))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    print("outer", client.acquire(limit, timeout=20).granted)
+
+
+@pytest.mark.parametrize("runtime", ["blocking", "gevent"])
+def test_a_handler_does_not_wait_behind_the_acquire_that_it_interrupts(cluster, runtime):
+    printed = run_alone(acquire_in_a_handler, runtime, cluster=cluster)
+    assert sorted(printed.splitlines()) == ["inner True", "outer True"]
+
+
+def call_from_the_first_lookup():
+    from tests.adapters.runtimes.faults import ROOMY, known_endpoints, new_client
+
+    def resolver(name):
+        if not answers:
+            answers.append(None)
+            answers.append(client.check(ROOMY))  # as a finalizer on this thread might
+        return endpoints
+
+    answers, endpoints = [], known_endpoints()
+    client = new_client("blocking", resolver=resolver, dns_wait_ms=30_000)
+    print(client.check(ROOMY).granted, answers[1].granted, client.statistics().granted)
+
+
+def test_a_call_on_the_lookups_own_thread_does_not_wait_for_that_lookup(cluster):
+    assert run_alone(call_from_the_first_lookup, cluster=cluster) == "True True 2\n"
+
+
+def report_at_exit(options):
+    import sys
+    import time
+
+    from tests.adapters.runtimes.faults import DATABASE, new_client
+
+    class Reporter:
+        def __del__(self, write=sys.stdout.write, guard=DATABASE):
+            write(str(self.client.report(guard, 1)))
+
+    reporter = sys.modules["__main__"].reporter = Reporter()
+    reporter.client = new_client("blocking", dns_refresh_interval_ms=1, **options)
+    reporter.client.warm_up()
+    time.sleep(0.05)
+
+
+@pytest.mark.parametrize("options", [LANE, KEEPER, BATCHED], ids=str)
+def test_a_report_from_a_finalizer_at_exit_lets_the_process_end(cluster, options):
+    assert run_alone(report_at_exit, options, cluster=cluster) == "True"
