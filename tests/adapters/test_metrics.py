@@ -164,7 +164,8 @@ def test_a_flow_wrapper_and_its_strategy(cluster, collector):
         for _ in range(2):
             with pytest.raises(NoDecision):
                 client.check(ONE)
-    assert collector.values("flow.current_batch_size", "to") == {"db": 0}  # it is open
+    (gauge,) = collector.points("flow.current_batch_size")
+    assert (gauge.attributes["to"], gauge.value) == ("db", 0)  # the breaker is open
     assert collector.values("decisions", "outcome") == {"no_servers": 1, "held_back": 1}
     assert collector.values("flow.requests_allowed", "to") == {"db": 1}
     assert collector.values("flow.requests_blocked", "to") == {"db": 1}
