@@ -121,7 +121,7 @@ class Shed(NoDecision):
 
 
 class HeldBack(Shed):
-    """A flow-control strategy in front of the client held the request back."""
+    """A gate, or a flow-control strategy in front of the client, held the call back."""
 
     _advice = (
         "the client's flow-control strategy held the request back, as a breaker does after "

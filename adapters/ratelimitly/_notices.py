@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from typing import Any
 
+from ratelimitly_core.engine import is_interrupt
 from ratelimitly_core.flow import BreakerChange, State
 
 from ._log import logger
@@ -13,13 +14,24 @@ def run_notices(notices: Iterable[Callable[[], object]]) -> None:
     """Call this with no lock held. A listener's error is logged, and changes nothing."""
     for notice in notices:
         if isinstance(notice, BreakerChange):
-            with suppress(Exception):  # a broken log handler must not cost the listener its call
-                _log_change(notice)
+            _try_to_log(_log_change, notice)
         try:
             notice()
-        except Exception:
-            with suppress(Exception):  # the log handler may be what raised
-                logger.exception("a flow-control listener raised an exception, which is ignored")
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            _try_to_log(
+                logger.exception, "a flow-control listener raised an exception, which is ignored"
+            )
+
+
+def _try_to_log(log: Callable[[Any], None], what: object) -> None:
+    """A broken log handler must cost no listener its call, and no caller its answer."""
+    try:
+        log(what)
+    except Exception as error:
+        if is_interrupt(error):
+            raise
 
 
 def _log_change(change: BreakerChange) -> None:

@@ -1,9 +1,7 @@
 """A flow-control strategy in front of a client. The strategies are in `ratelimitly_core.flow`."""
 
-import threading
-from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from ratelimitly_core import (
     RCLIENT_ERR_DNS,
@@ -14,17 +12,15 @@ from ratelimitly_core import (
     HeldBack,
     NoDecision,
 )
-from ratelimitly_core.flow import RateLimitingStrategy, StrategyGate
+from ratelimitly_core.flow import BasicRateLimitingStrategy, StrategyGate
 
 from ._client.asynchronous import AsyncMethods
 from ._client.interceptors import Outcome, Passage
 from ._client.interfaces import AsyncClient, SyncClient
 from ._client.sync import SyncMethods
-from ._notices import run_notices
+from ._gate.shared import SharedGate
 
 __all__ = ["AsyncFlowControlledClient", "FlowControlledClient"]
-
-_Result = TypeVar("_Result")
 
 _SILENCE = (RCLIENT_ERR_TIMEOUT, RCLIENT_ERR_IO, RCLIENT_ERR_DNS)
 
@@ -38,18 +34,18 @@ _HELD_BACK = _HeldBackOutcome(0, RCLIENT_ERR_NOMEM, None)
 
 
 class _StrategyInterceptor:
-    """A strategy's own methods run under the lock, one at a time. Its listeners run after it."""
-
-    def __init__(self, strategy: RateLimitingStrategy) -> None:
-        self._gate = StrategyGate(strategy)
-        # Reentrant, for a finalizer or a signal handler that makes a call of its own.
-        self._lock = threading.RLock()
+    def __init__(self, strategy: BasicRateLimitingStrategy) -> None:
+        self._shared = SharedGate(StrategyGate(strategy))
 
     def before(self, passage: Passage) -> Complete | None:
         if not passage.needs_server:
             return None
-        entered = self._locked(lambda: self._gate.try_enter(passage, now_ms=passage.now_ms()))
-        return None if entered else _HELD_BACK
+        may_go = self._shared.ask(
+            lambda gate, now_ms: gate.try_enter(passage, now_ms=now_ms),
+            passage.now_ms,
+            if_nested=True,  # the strategy is half-way through a method, so this goes uncounted
+        )
+        return None if may_go else _HELD_BACK
 
     def after(self, passage: Passage, outcome: Outcome) -> None:
         """A denial is an answer, and so a success. Only silence counts against the servers."""
@@ -58,14 +54,9 @@ class _StrategyInterceptor:
             verdict = "succeeded"
         elif isinstance(outcome, Complete) and outcome.status in _SILENCE:
             verdict = "failed"
-        self._locked(lambda: self._gate.leave(passage, verdict, now_ms=passage.now_ms()))
-
-    def _locked(self, step: Callable[[], _Result]) -> _Result:
-        with self._lock:
-            result = step()
-            notices = self._gate.take_notices()
-        run_notices(notices)
-        return result
+        self._shared.order(
+            lambda gate, now_ms: gate.leave(passage, verdict, now_ms=now_ms), passage.now_ms
+        )
 
 
 class FlowControlledClient(SyncMethods):
@@ -74,7 +65,7 @@ class FlowControlledClient(SyncMethods):
     It shares the wrapped client's settings, counters and life: closing either closes both.
     """
 
-    def __init__(self, client: SyncClient, strategy: RateLimitingStrategy) -> None:
+    def __init__(self, client: SyncClient, strategy: BasicRateLimitingStrategy) -> None:
         if not isinstance(client, SyncMethods):
             raise TypeError(
                 "client must be one of this library's sync clients; for an async one, use "
@@ -95,7 +86,7 @@ class FlowControlledClient(SyncMethods):
 class AsyncFlowControlledClient(AsyncMethods):
     """The same for an async client. A trio or anyio one may be started through either object."""
 
-    def __init__(self, client: AsyncClient, strategy: RateLimitingStrategy) -> None:
+    def __init__(self, client: AsyncClient, strategy: BasicRateLimitingStrategy) -> None:
         if not isinstance(client, AsyncMethods):
             raise TypeError(
                 "client must be one of this library's async clients; for a sync one, use "

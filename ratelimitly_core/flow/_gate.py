@@ -1,64 +1,238 @@
-"""A strategy in front of single calls."""
+"""A strategy in front of single calls, and the line in which they wait for it.
 
+Whoever frees a slot hands it to the first in line, so a newcomer can't slip past a sleeper. Only
+the first in line watches the strategy's clock; the others sleep until their own deadlines.
+
+An exception from a signal handler may cut any method short. The steps are so ordered that a
+repeated `leave` finishes the job. If the exception came inside the strategy, nobody knows whether
+that counted the call, and the gate would rather free a slot twice than lose it.
+"""
+
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from math import inf
 from typing import Literal
 
+from .._checks import require_int, require_number
+from ..engine import is_interrupt
+from ..errors import HeldBack
 from . import _checks
 from ._composition import end_wait
-from ._interfaces import RateLimitingStrategy, RequestInfo, ResultInfo
+from ._in_flight import wake_time
+from ._interfaces import BasicRateLimitingStrategy, RequestInfo, ResultInfo
 from ._notices import Notice, collecting, take
+from ._polling import checked_strategy
 
 
 class StrategyGate:
     """Tells one strategy of single calls, each as a batch of one message.
 
     The caller names each call with any hashable value, such as a new `object()`. The gate takes
-    no lock and calls no listener: after `try_enter` or `leave`, call `take_notices`, release any
-    lock of your own, and run what it returned.
+    no lock and calls no listener. After each step, wake the calls that `take_woken` names, call
+    `take_notices`, release any lock of your own, and run what it returned.
     """
 
-    def __init__(self, strategy: RateLimitingStrategy) -> None:
-        if isinstance(strategy, type) or not isinstance(strategy, RateLimitingStrategy):
-            raise TypeError(
-                f"strategy must be a RateLimitingStrategy, not {type(strategy).__name__}"
-            )
-        self._strategy = strategy
+    def __init__(self, strategy: BasicRateLimitingStrategy, *, max_queued: int = 65_536) -> None:
+        self._strategy = checked_strategy("strategy", strategy)
+        self._max_queued = require_int("max_queued", max_queued, 0)
         self._notices: list[Notice] = []
         self._request = collecting(self._notices, RequestInfo(1))
         self._started_ms: dict[Hashable, float] = {}
+        self._line: OrderedDict[Hashable, float] = OrderedDict()  # each with its deadline
+        self._woken: dict[Hashable, None] = {}
+        self._held_until_ms = -inf
+        self._caller_of: dict[Hashable, Hashable] = {}
+        self._calls_of: dict[Hashable, list[Hashable]] = {}  # the innermost comes last
+        self._strategy_was_interrupted = False
 
     def try_enter(self, call: Hashable, *, now_ms: float) -> bool:
-        """Give `call` a slot, unless the strategy blocks it. A blocked call doesn't wait."""
+        """Give `call` a slot, unless it would have to wait for one."""
         _checks.number("now_ms", now_ms)
-        if call in self._started_ms:
+        if call in self._started_ms or call in self._line:
             raise ValueError("this call has entered already: name each call with its own object")
-        if self._strategy.should_block(self._request, now_ms):
-            end_wait(self._strategy)
+        if self._line:
             return False
-        self._strategy.register_in_flight_request(self._request, now_ms)
-        self._started_ms[call] = now_ms
-        return True
+        if self._start(call, now_ms):
+            return True
+        end_wait(self._strategy)
+        return False
+
+    def wait(
+        self, call: Hashable, *, now_ms: float, timeout_ms: float = inf, caller: Hashable = None
+    ) -> float | None:
+        """`None` once `call` has a slot. Until then, when to ask again if it isn't woken sooner.
+
+        Asking for the first time joins the line, and starts the timeout. It raises `HeldBack`,
+        and the call has left, if the time is up or the line is full.
+
+        `caller` names the thread or task. A call made inside another of the same caller goes
+        first, and is held back if every slot belongs to a caller that waits like this.
+        """
+        _checks.number("now_ms", now_ms)
+        timeout_ms = require_number("timeout_ms", timeout_ms, zero_allowed=True)
+        is_new = call not in self._started_ms and call not in self._line
+        if is_new:
+            self._join(call, now_ms + timeout_ms, caller)
+        if self._admit(now_ms):
+            self._wake_first()
+        if call in self._started_ms:
+            return None
+
+        deadline_ms, ready_ms = self._line[call], inf
+        if is_new and len(self._line) > self._max_queued:
+            refusal = (
+                f"the gate's line is full, with {self._max_queued:,} calls waiting: "
+                "lower the load, or raise max_queued"
+            )
+        elif now_ms >= deadline_ms:
+            refusal = f"the gate gave no slot within the timeout: {self._obstacle(now_ms)}"
+        elif call != self._first() or (ready_ms := self._ready_ms(now_ms)) < inf:
+            return min(deadline_ms, ready_ms)
+        elif any(map(self._can_end, self._started_ms)):
+            return deadline_ms
+        else:
+            refusal = (
+                "every slot of the gate belongs to a caller that waits for a second one, so none "
+                "would come free: leave one slot before taking the next, or detach() it"
+            )
+        self.leave(call, "abandoned", now_ms=now_ms)
+        raise HeldBack(refusal)
 
     def leave(
         self, call: Hashable, outcome: Literal["succeeded", "failed", "abandoned"], *, now_ms: float
     ) -> None:
-        """Free the slot of `call`. An abandoned call says nothing about the destination.
+        """Free the slot of `call`, or its place in line. An abandoned call is no sample.
 
-        A call that holds no slot is ignored, so this can stand in a `finally` around `try_enter`.
+        A call that has neither is ignored, so this can stand in a `finally`.
         """
+        _checks.number("now_ms", now_ms)
         if outcome not in ("succeeded", "failed", "abandoned"):
             raise ValueError(
                 f"outcome must be 'succeeded', 'failed' or 'abandoned', not {outcome!r}"
             )
-        if call not in self._started_ms:
-            return
-        result = ResultInfo(
-            int(outcome == "failed"), 1, self._started_ms[call], abandoned=outcome == "abandoned"
-        )
-        collecting(self._notices, result)
-        del self._started_ms[call]
-        self._strategy.register_completed_request(result, now_ms)
+        self.detach(call)
+        was_first, had_slot = call == self._first(), call in self._started_ms
+        self._line.pop(call, None)
+        if was_first:
+            end_wait(self._strategy)
+        if had_slot:
+            self._finish(call, outcome, now_ms)
+        if was_first or had_slot:
+            self._admit(now_ms)
+            self._wake_first()
+
+    def hold(self, for_ms: float, *, now_ms: float) -> None:
+        """Give no slot for that long. It never shortens an earlier hold."""
+        until_ms = _checks.number("now_ms", now_ms) + _checks.not_negative("for_ms", for_ms)
+        self._held_until_ms = max(self._held_until_ms, until_ms)
+
+    def restart(self, call: Hashable, *, now_ms: float) -> None:
+        """Measure the latency of `call` from now, since it has only waited in its slot so far."""
+        _checks.number("now_ms", now_ms)
+        if call in self._started_ms:
+            self._started_ms[call] = now_ms
+
+    def detach(self, call: Hashable) -> None:
+        """Someone other than its caller may end `call`, so the caller's next is not inside it."""
+        caller = self._caller_of.get(call)
+        if others := [other for other in self._calls_of.get(caller, ()) if other != call]:
+            self._calls_of[caller] = others
+        else:
+            self._calls_of.pop(caller, None)
+        self._caller_of.pop(call, None)
+
+    def calls(self) -> list[Hashable]:
+        """The calls that wait, in order, and then those that have a slot."""
+        return [*self._line, *self._started_ms]
+
+    def take_woken(self) -> list[Hashable]:
+        """The calls that should ask `wait` again now."""
+        woken, self._woken = list(self._woken), {}
+        return woken
 
     def take_notices(self) -> list[Callable[[], object]]:
         """The calls owed to a breaker's `on_transition` and to `FlowMetrics`, oldest first."""
         return take(self._notices)
+
+    # The line
+
+    def _join(self, call: Hashable, deadline_ms: float, caller: Hashable) -> None:
+        self._line[call] = deadline_ms
+        if caller is not None:
+            if self._calls_of.get(caller):
+                self._line.move_to_end(call, last=False)
+            self._caller_of[call] = caller
+            self._calls_of.setdefault(caller, []).append(call)
+
+    def _first(self) -> Hashable:
+        return next(iter(self._line), _NOBODY)
+
+    def _wake_first(self) -> None:
+        if self._line:
+            self._woken[self._first()] = None
+
+    def _admit(self, now_ms: float) -> bool:
+        """Hand out all the slots that there are, and return whether there was one."""
+        waiting = len(self._line)
+        while self._line:
+            call = self._first()
+            if call not in self._started_ms and not self._start(call, now_ms):
+                break
+            self._woken[call] = None
+            del self._line[call]
+        return len(self._line) < waiting
+
+    def _ready_ms(self, now_ms: float) -> float:
+        if now_ms < self._held_until_ms:
+            return self._held_until_ms
+        return wake_time(self._strategy, self._request, len(self._started_ms), now_ms)
+
+    def _can_end(self, call: Hashable) -> bool:
+        nest = self._calls_of.get(self._caller_of.get(call))
+        return not nest or nest[-1] not in self._line
+
+    def _obstacle(self, now_ms: float) -> str:
+        if now_ms < self._held_until_ms:
+            return f"a Retry-After holds it for {(self._held_until_ms - now_ms) / 1000:.3g} s more"
+        return (
+            f"its strategy blocks, with {len(self._started_ms):,} in flight "
+            f"and {len(self._line):,} waiting"
+        )
+
+    # The strategy
+
+    def _start(self, call: Hashable, now_ms: float) -> bool:
+        strategy, started_ms = self._strategy, self._started_ms
+        if now_ms < self._held_until_ms or strategy.should_block(self._request, now_ms):
+            return False
+        try:
+            # One statement, so that the gate and the strategy learn of the call together.
+            strategy.register_in_flight_request(self._request, started_ms.setdefault(call, now_ms))
+        except BaseException as error:
+            if is_interrupt(error):
+                self._strategy_was_interrupted = True
+            else:
+                del started_ms[call]
+            raise
+        return True
+
+    def _finish(self, call: Hashable, outcome: str, now_ms: float) -> None:
+        started_ms = self._started_ms[call]
+        result = ResultInfo(
+            int(outcome == "failed"), 1, started_ms, abandoned=outcome == "abandoned"
+        )
+        collecting(self._notices, result)
+        try:
+            del self._started_ms[call]
+            self._strategy.register_completed_request(result, now_ms)
+        except BaseException as error:
+            if is_interrupt(error):
+                self._started_ms[call] = started_ms
+                self._strategy_was_interrupted = True
+                raise
+            # A strategy refuses a slot that is freed twice, and its count is then right again.
+            if not (self._strategy_was_interrupted and isinstance(error, ValueError)):
+                raise
+
+
+_NOBODY = object()

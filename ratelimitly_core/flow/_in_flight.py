@@ -21,9 +21,7 @@ class InFlight:
 
     def start(self, request: RequestInfo, now_ms: float) -> None:
         size = request.batch_size
-        self.requests += 1
-        self.messages += size
-        self._by_size[size] = self._by_size.get(size, 0) + 1
+        self._count(size, 1)
         if now_ms != self._last_start_ms:
             self._last_start_ms, self._open_from_last_start = now_ms, 0
         self._open_from_last_start += 1
@@ -31,16 +29,14 @@ class InFlight:
     def finish(self, result: ResultInfo) -> bool:
         """Free the request's slot, and return whether it began after the last mark."""
         size = result.batch_size
-        if size not in self._by_size:
+        if not self._by_size.get(size):
             raise ValueError(
                 f"no request with batch_size {size} is in flight: "
                 "call register_in_flight_request once for each completion, with the same size"
             )
-        self._by_size[size] -= 1
+        self._count(size, -1)
         if not self._by_size[size]:
             del self._by_size[size]
-        self.requests -= 1
-        self.messages -= size
         if result.started_ms == self._last_start_ms:
             self._open_from_last_start -= 1
 
@@ -53,6 +49,12 @@ class InFlight:
             stale = result.started_ms < self._marked_ms
         self._stale -= stale
         return not stale
+
+    def _count(self, size: int, change: int) -> None:
+        of_size = self._by_size.get(size, 0) + change
+        totals = self.requests + change, self.messages + change * size
+        # One statement without a call, so that an interrupt can't leave the counts at odds.
+        self._by_size[size], (self.requests, self.messages) = of_size, totals
 
     def mark(self, now_ms: float) -> None:
         """Make every open request stale."""

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import trio
 
@@ -14,6 +16,7 @@ from ratelimitly_core.flow import (
     State,
 )
 from ratelimitly_core.testing import Partition
+from tests.adapters.sink.test_interrupts import at_line, for_each_line
 from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
 from tests.core.flow.helpers import RecordedMetrics
 
@@ -26,6 +29,19 @@ def breaker():
 
 def one_at_a_time():
     return CongestionControlRateLimitingStrategy(1, 1, AIMDScalingStrategy(1))
+
+
+def measured_one_at_a_time():
+    tiers = MultiTierRateLimitingStrategy(one_at_a_time(), breaker())
+    return MetricsEnabledRateLimitingStrategy(tiers, RecordedMetrics())
+
+
+def instant_client():
+    """Its link answers at once, so that every line of a call is the wrapper's."""
+    inner = sync_client()
+    grant = inner._request(([API], [], None, None))
+    inner._link().call = lambda request: grant
+    return inner
 
 
 def test_a_breaker_makes_an_outage_instant_and_recovers_by_itself():
@@ -107,3 +123,64 @@ def test_the_wrong_kind_of_argument_is_named():
         AsyncFlowControlledClient(sync_client(), breaker())
     with pytest.raises(TypeError, match="strategy"):
         FlowControlledClient(sync_client(), AIMDScalingStrategy(1))
+
+
+def test_a_listener_that_raises_is_logged_and_changes_nothing(caplog):
+    def on_transition(old, new, at_ms):
+        raise KeyError(new)
+
+    faulty = CircuitBreakerRateLimitingStrategy(1, 1000, 1, on_transition=on_transition)
+    inner = sync_client(Partition(for_ms=500))
+    strategy = MultiTierRateLimitingStrategy(one_at_a_time(), faulty)
+    with FlowControlledClient(inner, strategy) as client:
+        with pytest.raises(TimedOut):
+            client.check(API)
+        inner.sleep(1.001)
+        assert all(client.check(API) for _ in range(3))
+    logged = [record.exc_info[1].args[0] for record in caplog.records if record.exc_info]
+    assert logged == [State.OPEN, State.HALF_OPEN, State.CLOSED]
+
+
+def test_leaving_the_wrapper_runs_the_inner_clients_exit():
+    with (
+        pytest.raises(KeyError) as caught,
+        FlowControlledClient(sync_client(), breaker()) as client,
+    ):
+        client.check(API)
+        raise KeyError
+    assert caught.value.__notes__, "the simulated client adds its timeline as it exits"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_at_any_line_leaks_no_lock_and_no_slot(error):
+    def interrupt():
+        raise error
+
+    client = FlowControlledClient(instant_client(), measured_one_at_a_time())
+    with client, ThreadPoolExecutor(1) as other_thread:
+
+        def attempt(number):
+            caught = 0
+            try:
+                with at_line(number, interrupt) as reached:
+                    client.check(API)
+            except error:
+                caught = 1
+            assert caught == len(reached)
+            assert other_thread.submit(client.check, API).result(30), reached
+            return reached
+
+        for_each_line(attempt)
+
+
+def test_a_nested_call_at_any_line_ends_and_leaks_no_slot():
+    with FlowControlledClient(instant_client(), measured_one_at_a_time()) as client:
+
+        def attempt(number):
+            statuses = []
+            with at_line(number, lambda: statuses.append(client.check_rate_limit([API])[0])) as at:
+                assert client.check(API)
+            assert statuses in ([[0], [RCLIENT_ERR_NOMEM]] if at else [[]])
+            return at
+
+        for_each_line(attempt)

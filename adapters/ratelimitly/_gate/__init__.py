@@ -1,0 +1,1 @@
+"""The shells around the core's `StrategyGate`. `ratelimitly.flow` publishes them."""
