@@ -3,10 +3,25 @@
 import os
 import re
 
+from ratelimitly_core import InvalidKey
+
 KEY_VARIABLE = "RATELIMITLY_AUTH_KEY"
 DNS_SERVER_VARIABLE = "RCLIENT_DNS_SERVER"
 DNS_SRV_VARIABLE = "RATELIMITLY_DNS_SRV"
 UNIT_VARIABLE = "RATELIMITLY_UNIT_MS"
+
+MEMORY = "memory://"
+"""What stands in a key's place to choose the in-process store."""
+
+_LEFT_AROUND_A_VALUE = "\ufeff'\" \t\r\n"
+
+
+def names_memory(key: object) -> bool:
+    text = key[:1024].strip(_LEFT_AROUND_A_VALUE).lower() if isinstance(key, str) else ""
+    del key  # out of the reach of tools that print a traceback's locals
+    if text.startswith("memory") and text != MEMORY:
+        raise InvalidKey(f"For the in-process store, the key must be {MEMORY} and nothing more.")
+    return text == MEMORY
 
 
 def dns_srv_from_environment() -> str | None:
@@ -33,4 +48,4 @@ def _value_of(variable: str) -> str:
 
     It could be a misplaced key, so callers keep it out of their messages and their locals.
     """
-    return os.environ.get(variable, "").strip("\ufeff'\" \t\r\n")
+    return os.environ.get(variable, "").strip(_LEFT_AROUND_A_VALUE)

@@ -15,4 +15,8 @@ class Client(OwnClient[SyncLink], SyncMethods):
     """A client that threads can share, and that gives each forked process its own sockets."""
 
     def _new_link(self, settings: Settings, engine: Engine) -> SyncLink:
+        if settings.in_memory:
+            from ._memory.links import ThreadsLink
+
+            return ThreadsLink(settings, engine)
         return Pool(settings, engine)

@@ -27,7 +27,7 @@ from ratelimitly_core._checks import require_number
 from ratelimitly_core.engine import is_interrupt
 from ratelimitly_core.ledger import samples_for_work
 
-from .._environment import KEY_VARIABLE
+from .._environment import KEY_VARIABLE, MEMORY, names_memory
 from .._io.calls import Report, Request
 from .._io.life_cycle import Session
 from .._io.links import Link
@@ -152,11 +152,17 @@ class OwnClient(BaseClient[_Link]):
         """Check the settings. Nothing is opened or looked up until the first call."""
         if auth_key is None and KEY_VARIABLE not in os.environ:
             raise InvalidKey(
-                f"No API key: pass auth_key or set {KEY_VARIABLE}. For a local cluster and its "
-                "key, run `ratelimitly serve`."
+                f"No API key: pass auth_key or set {KEY_VARIABLE}. For limits within this "
+                f"process, use {MEMORY}. For a local cluster and its key, run `ratelimitly serve`."
             )
         try:
-            auth_info = parse_auth_key(os.environ[KEY_VARIABLE] if auth_key is None else auth_key)
+            auth_key = os.environ[KEY_VARIABLE] if auth_key is None else auth_key
+            if in_memory := names_memory(auth_key):
+                from .._memory.store import AUTH_INFO
+
+                auth_info, dns_srv = AUTH_INFO, dns_srv or MEMORY
+            else:
+                auth_info = parse_auth_key(auth_key)
         finally:
             del auth_key  # out of the reach of tools that print a traceback's locals
         settings = Settings(
@@ -164,6 +170,7 @@ class OwnClient(BaseClient[_Link]):
             dns_srv,
             policy,
             self._sources(auth_info),
+            in_memory=in_memory,
             resolver=resolver,
             dns_server=dns_server,
             socket_factory=socket_factory,

@@ -23,6 +23,10 @@ class BaseSyncClient(OwnClient[SyncLink], SyncMethods):
         runtime = self.new_runtime()
         if not isinstance(runtime, SyncRuntime):
             raise TypeError(f"new_runtime must return a SyncRuntime, not {type(runtime).__name__}")
+        if settings.in_memory:
+            from .._memory.links import SyncStoreLink
+
+            return SyncStoreLink(settings, engine, runtime)
         return SyncLoopLink(settings, engine, runtime)
 
 
@@ -39,4 +43,8 @@ class BaseAsyncClient(OwnClient[AsyncLink], AsyncMethods):
             raise TypeError(
                 f"new_runtime must return an AsyncRuntime, not {type(runtime).__name__}"
             )
+        if settings.in_memory:
+            from .._memory.links import AsyncStoreLink
+
+            return AsyncStoreLink(settings, engine, runtime)
         return AsyncLink(settings, engine, runtime)

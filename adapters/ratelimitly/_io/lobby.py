@@ -80,6 +80,19 @@ class Lobby:
         self.closed = True
         self.hall.wake_all()
 
+    def forget(
+        self, call_soon: Callable[[Callable[[], None]], object], *, drop_debts: bool
+    ) -> None:
+        """From any thread: tokens may be back early, so drop what is known and wake the waiters."""
+        hall, self.hall = self.hall, Hall(self.settings)
+        self.new_debts.extend(hall.debts.take_all())
+        if drop_debts:
+            self.new_debts.clear()
+        elif self.new_debts:
+            self.collect()
+        if hall.sleepers:
+            call_soon(hall.wake_all)
+
     def tidy(self) -> None:
         self.in_room(lambda hall: None)
 

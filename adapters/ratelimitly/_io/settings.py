@@ -45,6 +45,7 @@ class Settings:
         policy: RequestPolicy | None,
         sources: Sources,
         *,
+        in_memory: bool = False,
         resolver: Resolver | None,
         dns_server: str | None,
         socket_factory: SocketFactory | None,
@@ -63,6 +64,7 @@ class Settings:
         if dns_server is not None:
             parse_dns_server(dns_server)
         self.auth_info = auth_info
+        self.in_memory = in_memory
         self.dns_srv = dns_srv or dns_srv_from_environment() or auth_info.default_dns_srv
         self.policy = _default_policy(auth_info) if policy is None else policy
         self.socket_factory = socket_factory

@@ -1,0 +1,1 @@
+"""The in-process store behind `Client("memory://")`. Other clients never import this."""

@@ -1,0 +1,339 @@
+"""`Client("memory://")`: on every runtime, between threads, and under interrupts."""
+
+import logging
+import sys
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit, TimedOut
+from ratelimitly.blocking import Client
+from ratelimitly.local import memory
+from tests.support.programs import run_alone
+
+HOURLY = Limit("orders", "5/hour")
+
+
+@pytest.fixture
+def client():
+    memory.reset()
+    with Client("memory://") as client:
+        yield client
+
+
+def used(client, limit):
+    return client.check(limit.cost(0)).limits[0].used
+
+
+def use_the_store(name):
+    import logging
+    import sys
+    import threading
+
+    if name.endswith("_patched"):
+        from gevent import monkey
+
+        monkey.patch_all()
+    from ratelimitly import ClientClosed, Guard, Limit
+    from ratelimitly.local import memory
+    from tests.adapters.conformance.runtimes import RUNTIMES
+
+    harness, once, guard = RUNTIMES[name](), Limit("once", "1/hour"), Guard("db", 50)
+    logged, opened, granted = [], [], []
+    handler = logging.Handler()
+    handler.emit = logged.append
+    logging.getLogger("ratelimitly").addHandler(handler)
+
+    def audit(event, arguments):
+        if event.startswith(("socket.", "_thread.start")):
+            opened.append(event)
+
+    async def until_granted(count):
+        for _ in range(2000):
+            if len(granted) == count:
+                return
+            await harness.sleep(0.005)
+        raise AssertionError(f"{granted} after 10 s, and not {count} grants")
+
+    async def main():
+        sys.addaudithook(audit)
+        async with harness.new_client("memory://") as client:
+            await client.warm_up()
+            assert await client.acquire(once) and not await client.check(once)
+            for _ in range(guard.min_sample_threshold):
+                assert await client.report(guard, 80)
+            assert not await client.check(guard)
+            assert opened == []
+
+            async def wait():
+                granted.append(await client.acquire(once))
+
+            harness.start(wait())
+            harness.start(wait())
+            await harness.sleep(0.05)
+            memory.advance(1800)
+            await harness.sleep(0.05)
+            assert granted == []
+            memory.advance(1800)
+            await until_granted(1)
+            threading.Thread(target=memory.reset).start()
+            await until_granted(2)
+            assert client.statistics().granted == 3
+        try:
+            await client.check(once)
+        except ClientClosed:
+            print(*[record.getMessage() for record in logged])
+
+    harness.run(main())
+
+
+@pytest.mark.parametrize(
+    "name",
+    "blocking asyncio trio anyio_asyncio anyio_trio gevent blocking_patched twisted".split(),  # noqa: SIM905
+)
+def test_every_runtime_decides_and_wakes_with_no_socket_or_thread(name):
+    [line] = run_alone(use_the_store, name).splitlines()
+    assert line.count("this process only") == 1
+
+
+@pytest.mark.parametrize("text", ["memory://", " MEMORY://\n", '\ufeff"memory://"'])
+def test_the_variable_chooses_it_as_an_environment_file_leaves_it(text, client, monkeypatch):
+    monkeypatch.setenv("RATELIMITLY_AUTH_KEY", text)
+    client.check(HOURLY.cost(2))
+    with Client(dns_server="127.0.0.1:9", report_delay_ms=50, clock_ms=lambda: 1) as other:
+        assert used(other, HOURLY) == 2
+        assert "memory://" in repr(other)
+
+
+@pytest.mark.parametrize("text", ["memory", "memory:/", "memory://cache"])
+def test_a_near_miss_says_what_to_type(text):
+    with pytest.raises(InvalidKey, match="must be memory:// and nothing more"):
+        Client(text)
+
+
+def test_it_is_never_a_fallback():
+    with pytest.raises(InvalidKey, match="No API key"):
+        Client()
+
+
+def test_advance_returns_tokens_and_expires_samples(client):
+    guard = Guard("db", 50, ttl_ms=10_000, min_sample_threshold=1)
+    client.check(HOURLY.cost(5))
+    client.report(guard, 80)
+    assert not client.check(guard)
+    memory.advance(3500)
+    assert client.check(guard) and not client.check(HOURLY)
+    memory.advance(100)
+    assert client.check(HOURLY.cost(5))
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), 10**400, "60"])
+def test_a_bad_advance_changes_nothing(client, seconds):
+    client.check(HOURLY)
+    with pytest.raises((TypeError, ValueError), match="seconds"):
+        memory.advance(seconds)
+    assert used(client, HOURLY) == 1
+
+
+def test_a_wait_ends_by_itself_by_its_timeout_or_by_closing(client):
+    quick = Limit("quick", "1/50ms")
+    assert client.acquire(quick) and client.acquire(quick, timeout=10)
+    client.check(HOURLY.cost(5))
+    with pytest.raises(Denied):
+        client.acquire(HOURLY, timeout=0.02)
+    threading.Timer(0.05, client.close).start()
+    with pytest.raises(ClientClosed):
+        client.acquire(HOURLY)
+
+
+def test_refused_arguments_leave_it_working(client, caplog):
+    with pytest.raises(ValueError):
+        client.check(*[HOURLY.per(number) for number in range(99)])
+    with caplog.at_level(logging.WARNING):
+        assert client.check_rate_limit(["nonsense"])[0] != 0
+    assert "RCLIENT_ERR_PROTOCOL" in caplog.text
+    assert client.check(HOURLY) and client.check()
+
+
+def test_threads_get_exactly_the_limit(client):
+    limit, interval = Limit("shared", "1000/hour"), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            granted = sum(pool.map(lambda _: bool(client.check(limit)), range(2000)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert granted == 1000
+    assert client.statistics().denied == 1000
+
+
+def test_memory_stays_level_as_buckets_come_and_go(client):
+    def round_of_users(first):
+        for number in range(first, first + 300):
+            client.check(HOURLY.per(number))
+        memory.advance(3600)
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        sizes = [round_of_users(300 * number) for number in range(6)]
+    finally:
+        tracemalloc.stop()
+    assert sizes[-1] < 1.5 * sizes[1]
+
+
+def at_step(number, action, call):
+    """Run `call`, with `action` at one of the places where Python can run a signal handler."""
+    steps = iter(range(number, -1, -1))
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return") and next(steps) == 0:
+            sys.setprofile(None)
+            sys.call_tracing(action, ())
+
+    sys.setprofile(profile)
+    try:
+        return call()
+    finally:
+        sys.setprofile(None)
+
+
+def steps_of(call):
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    call()
+    sys.setprofile(None)
+    return range(events.count("call") + events.count("c_return"))
+
+
+@pytest.mark.parametrize("spent", [0, 4])
+def test_a_nested_call_anywhere_gets_a_true_answer(client, spent):
+    """Two calls want the last token of a bucket that is new, or in use."""
+    for step in steps_of(lambda: client.check(HOURLY)):
+        memory.reset()
+        client.check(HOURLY.cost(spent))
+        rest, inner = HOURLY.cost(5 - spent), []
+        outer = at_step(step, lambda: inner.append(client.check(rest)), lambda: client.check(rest))  # noqa: B023
+        assert sum(map(bool, [outer, *inner])) == 1
+        assert used(client, HOURLY) == 5
+
+
+def test_a_call_nested_two_deep_never_hangs_or_overspends(client):
+    once, outcomes = Limit("once", "1/hour"), set()
+    steps = steps_of(lambda: client.check(HOURLY))[::9]
+
+    def ask():
+        try:
+            answers.append(bool(client.check(once)))
+        except TimedOut as error:
+            outcomes.add(error.may_have_charged)
+
+    started = time.monotonic()
+    for first in steps:
+        for second in steps:
+            memory.reset()
+            answers = []
+            at_step(first, lambda: at_step(second, ask, ask), ask)  # noqa: B023
+            assert sum(answers) <= 1 and used(client, once) == 1
+    assert outcomes == {True} and time.monotonic() - started < 60
+
+
+def test_an_interrupt_anywhere_costs_at_most_its_own_call(client):
+    guard = Guard("db", 50, min_sample_threshold=1)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def work():
+        client.report(guard, 10)
+        client.acquire(HOURLY, guard)
+
+    for step in steps_of(work)[::2]:
+        memory.reset()
+        client.report(guard, 20)
+        client.check(HOURLY)
+        try:
+            at_step(step, interrupt, work)
+        except KeyboardInterrupt:
+            pass
+        else:
+            continue
+        memory.advance(1)
+        assert client.acquire(HOURLY, guard, timeout=5).limits[0].used in (2, 3)
+        memory.advance(3599.5)
+        assert used(client, HOURLY) == 1
+    assert client.statistics().in_flight == 0
+
+
+def fork_and_count():
+    import logging
+    import os
+
+    from ratelimitly import Limit
+    from ratelimitly.blocking import Client
+
+    logging.disable()
+    client, orders = Client("memory://"), Limit("orders", "5/hour")
+    client.check(orders.cost(3))
+    if not os.fork():
+        print(client.check(orders).limits[0].used, client.statistics().requests, flush=True)
+        os._exit(0)
+    os.wait()
+    print(client.check(orders).limits[0].used, client.statistics().requests)
+
+
+def test_a_forked_child_has_an_empty_store_of_its_own():
+    assert run_alone(fork_and_count).splitlines() == ["1 1", "4 2"]
+
+
+def test_an_asyncio_client_keeps_its_counters_from_loop_to_loop(client):
+    import asyncio
+
+    from ratelimitly.asyncio import Client
+
+    moving = Client("memory://")
+    assert [bool(asyncio.run(moving.check(HOURLY.cost(2)))) for _ in range(3)] == [1, 1, 0]
+    assert moving.statistics().requests == 3
+
+
+def test_a_trio_client_must_still_be_started():
+    import trio
+
+    from ratelimitly.trio import Client
+
+    with pytest.raises(RuntimeError, match="has not been started"):
+        trio.run(Client("memory://").check, HOURLY)
+
+
+def test_a_debt_is_paid_with_no_thread_and_dropped_by_a_reset(client):
+    threads = threading.active_count()
+    assert not client.spend(HOURLY.cost(8))
+    memory.advance(3600)
+    assert used(client, HOURLY) == 3
+    assert not client.spend(HOURLY.cost(4))
+    memory.reset()
+    assert client.acquire(HOURLY.cost(5), timeout=0)
+
+    quick, started = Limit("quick", "2/50ms"), time.monotonic()
+    assert not client.spend(quick.cost(4))
+    assert client.acquire(quick, timeout=10) and time.monotonic() - started >= 0.1
+    assert threading.active_count() <= threads
+
+
+def test_a_loop_pays_debts_by_its_timer(client):
+    import asyncio
+
+    from ratelimitly.asyncio import Client
+
+    async def main():
+        quick, started = Limit("quick", "2/50ms"), time.monotonic()
+        async with Client("memory://") as other:
+            assert not await other.spend(quick.cost(4), HOURLY.cost(6))
+            assert await other.acquire(quick, timeout=10) and time.monotonic() - started >= 0.1
+            memory.advance(3600)
+            assert (await other.acquire(HOURLY, timeout=10)).limits[0].used == 2
+
+    asyncio.run(main())
