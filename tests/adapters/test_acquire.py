@@ -3,6 +3,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 
 import gevent
 import pytest
@@ -21,7 +22,8 @@ from ratelimitly import (
     default_request_policy,
 )
 from ratelimitly.local import LocalCluster
-from ratelimitly_core.testing import Partition
+from ratelimitly.testing.trio import SimulatedClient as SimulatedTrioClient
+from ratelimitly_core.testing import Cluster, Partition, Simulation
 from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
 
 HOURLY = Limit("hourly", "1/hour")
@@ -300,3 +302,83 @@ async def test_no_try_is_made_that_the_link_cannot_answer_in_time(timeout):
     async with trio_client(rtt_ms=15) as client:
         await client.check(HOURLY)
         assert await arrivals(client, HOURLY, 100, 1, timeout) == {Denied: 100}
+
+
+@in_virtual_time
+async def test_5000_waiters_on_a_shared_and_a_per_user_limit():
+    shared, user = Limit("shared", "100/second"), Limit("user", "10/second")
+    granted_at = []
+
+    async def wait(number):
+        await client.acquire(shared, user.per(number))
+        granted_at.append(trio.current_time())
+
+    async def time_an_unrelated_check():
+        started = trio.current_time()
+        assert await client.check(Limit("unrelated", "1000/second"), timeout=0.31)
+        return trio.current_time() - started
+
+    unchecked = Simulation(Cluster(1, rtt_ms=2), checked=False)
+    async with SimulatedTrioClient(unchecked) as client:
+        await client.warm_up()
+        alone = await time_an_unrelated_check()
+        async with trio.open_nursery() as nursery:
+            for number in range(5000):
+                nursery.start_soon(wait, number)
+            beside = []
+            for _ in range(18):
+                await trio.sleep(0.37)
+                beside.append(await time_an_unrelated_check())
+    assert beside == [pytest.approx(alone, abs=0.0001)] * 18
+    assert unchecked.requests_sent <= 1.2 * 5000
+    # The first hundred need no wait.
+    assert (5000 - 100) / granted_at[-1] >= 0.95 * 100
+
+
+@in_virtual_time
+async def test_tasks_that_loop_on_a_shared_limit_get_equal_shares():
+    shared, user, grants = Limit("shared", "10/minute"), Limit("user", "100/minute"), Counter()
+
+    async def keep_acquiring(number):
+        while await client.acquire(shared, user.per(number)):
+            grants[number] += 1
+
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        for number in range(10):
+            nursery.start_soon(keep_acquiring, number)
+        await trio.sleep(400)
+        nursery.cancel_scope.cancel()
+    assert grants == dict.fromkeys(range(10), 7)
+
+
+def test_a_caller_that_works_between_grants_keeps_the_rate():
+    limit = Limit("api", "1/second")
+    with sync_client() as client:
+        for _ in range(100):
+            client.acquire(limit)
+            client.sleep(0.9)
+        assert 100 / client.monotonic() >= 0.98
+
+
+@in_virtual_time
+async def test_order_holds_within_one_client_only():
+    """The example of docs/limits.md."""
+    limit, served = Limit("api", "10/second"), []
+
+    async def wait(number):
+        await clients[number % 4].acquire(limit)
+        served.append(number)
+
+    shared = Simulation(Cluster(1, rtt_ms=2), checked=False)
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(SimulatedTrioClient(shared)) for _ in range(4)]
+        async with trio.open_nursery() as nursery:
+            for number in range(200):
+                nursery.start_soon(wait, number)
+                await trio.sleep(0.005)
+    waves = [[number // 4 for number in served if number % 4 == each] for each in range(4)]
+    # Calls that ask together may return in any order.
+    assert max(abs(place - number) for wave in waves for place, number in enumerate(wave)) < 10
+    overtaken = max(place - number for place, number in enumerate(served))
+    assert (overtaken, round(shared.requests_sent / 200)) == (92, 4)
+    assert trio.current_time() < 20
