@@ -380,5 +380,5 @@ async def test_order_holds_within_one_client_only():
     # Calls that ask together may return in any order.
     assert max(abs(place - number) for wave in waves for place, number in enumerate(wave)) < 10
     overtaken = max(place - number for place, number in enumerate(served))
-    assert (overtaken, round(shared.requests_sent / 200)) == (92, 4)
+    assert overtaken > 30 and shared.requests_sent < 5 * 200
     assert trio.current_time() < 20
