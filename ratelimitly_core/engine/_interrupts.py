@@ -23,7 +23,7 @@ def _is_a_handler(frame: FrameType) -> bool:
     """Python passes a handler the frame that it interrupts. An ordinary call passes no frame."""
     names, rest, _, values = inspect.getargvalues(frame)
     # A handler that has no use for its two arguments may have deleted them.
-    if len(names) >= 2 and not values.keys() & names[-2:]:
+    if len(names) >= 2 and names[-1] not in values and names[-2] not in values:
         return True
     arguments = [values.get(name) for name in names]
     if rest is not None and isinstance(values.get(rest), tuple):
