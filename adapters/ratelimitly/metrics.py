@@ -26,6 +26,7 @@ from ._client.interceptors import Outcome, Passage
 from ._client.interfaces import AsyncClient, SyncClient
 from ._extras import needs_extra
 from ._version import __version__
+from .web._metrics import OpenTelemetryWebMetrics
 
 with needs_extra("metrics", "opentelemetry"):
     from opentelemetry.metrics import (
@@ -37,7 +38,7 @@ with needs_extra("metrics", "opentelemetry"):
         get_meter_provider,
     )
 
-__all__ = ["OpenTelemetryFlowMetrics", "instrument", "uninstrument"]
+__all__ = ["OpenTelemetryFlowMetrics", "OpenTelemetryWebMetrics", "instrument", "uninstrument"]
 
 _Attributes = Mapping[str, str | bool | int | float]
 _Series = frozenset[tuple[str, str | bool | int | float]]

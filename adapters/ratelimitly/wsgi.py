@@ -1,97 +1,68 @@
 """Rate limits and load shedding for any WSGI application, under threads or gevent."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractContextManager
-from inspect import isawaitable, iscoroutine, iscoroutinefunction
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ratelimitly_core import Decision
-
 from ._client.interfaces import SyncClient
-from .web._middleware import Block, Check, Middleware, Passage
-from .web._response import Headers, Response, render, status_line
+from .web._judge import Judge
+from .web._middleware import Middleware
+from .web._response import Headers, render, status_line
+from .web._verdict import Verdict
 
 __all__ = ["RateLimitMiddleware"]
 
-_Value = TypeVar("_Value")
-_NO_LOOP = "WSGI has no event loop: limits, on_unavailable and respond must be plain functions"
 
-
-class RateLimitMiddleware(Middleware[WSGIApplication, SyncClient]):
+class RateLimitMiddleware(Middleware[WSGIApplication, SyncClient, Judge]):
     """Checks each request before `app` sees it. It never closes the client."""
 
+    _new_judge = Judge
+
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        outcome = _run(self._decide(environ))
-        if isinstance(outcome, Response):
-            headers, content = render(outcome, environ["REQUEST_METHOD"])
-            start_response(status_line(outcome), headers)
+        verdict = self._judge.decide(environ, self._limits)
+        if verdict.refusal is not None:
+            headers, content = render(verdict.refusal, environ["REQUEST_METHOD"])
+            start_response(status_line(verdict.refusal), headers)
             return [content]
-        if outcome.is_timing or outcome.headers:
-            start_response = _watched(start_response, outcome)
+        if not (self._has_headers or verdict.is_timing):
+            return self.app(environ, start_response)
+        watch = _Watch(self._judge, verdict, start_response)
         try:
-            body = self.app(environ, start_response)
+            body = self.app(environ, watch.start_response)
         except BaseException:
-            _run(outcome.stop_timing(failed=True))
+            watch.stop_timing(failed=True)
             raise
-        if outcome.is_timing and _is_complete(body, environ):
-            _run(outcome.stop_timing())
-        return _TimedBody(body, outcome) if outcome.is_timing else body
-
-    def _require_kinds(self, client: object, callbacks: Iterable[object]) -> None:
-        if not hasattr(client, "__enter__"):
-            raise TypeError(
-                "client must be a sync client: ratelimitly.blocking.Client() or "
-                "ratelimitly.gevent.Client()"
-            )
-        if any(map(iscoroutinefunction, callbacks)):
-            raise TypeError(_NO_LOOP)
-
-    def _admit(self, check: Check, timeout: float) -> Block:
-        return _SyncBlock(self._client.admit(*check.limits, label=check.label, timeout=timeout))
-
-    async def _result(self, returned: _Value | Awaitable[_Value]) -> _Value:
-        if not isawaitable(returned):
-            return returned
-        if iscoroutine(returned):
-            returned.close()
-        raise TypeError(_NO_LOOP)
+        if verdict.is_timing and _is_complete(body, environ):
+            watch.stop_timing()
+        return _TimedBody(body, watch) if verdict.is_timing else body
 
 
-def _run(coroutine: Coroutine[Any, Any, _Value]) -> _Value:
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        result: _Value = end.value
-        return result
-    raise AssertionError("a coroutine of the WSGI middleware suspended")
+class _Watch:
+    """Adds a verdict's headers to the response, and keeps its status for the guards."""
 
+    def __init__(self, judge: Judge, verdict: Verdict, start_response: StartResponse) -> None:
+        self._judge = judge
+        self._verdict = verdict
+        self._start_response = start_response
+        self._status = 500
 
-class _SyncBlock:
-    def __init__(self, block: AbstractContextManager[Decision]) -> None:
-        self._block = block
-
-    async def __aenter__(self) -> Decision:
-        return self._block.__enter__()
-
-    async def __aexit__(self, *error: Any) -> None:
-        self._block.__exit__(*error)
-
-
-def _watched(start_response: StartResponse, passage: Passage) -> StartResponse:
-    def watched_start(status: str, headers: Headers, exc_info: Any = None) -> Callable[..., object]:
-        passage.status = int(status[:3])
-        headers = [*headers, *passage.headers_missing_from(name for name, _ in headers)]
-        write = start_response(status, headers, exc_info)
+    def start_response(
+        self, status: str, headers: Headers, exc_info: Any = None
+    ) -> Callable[..., object]:
+        self._status = int(status[:3])
+        headers = [*headers, *self._verdict.headers(name for name, _ in headers).items()]
+        write = self._start_response(status, headers, exc_info)
 
         def watched_write(data: bytes) -> object:
             if data:
-                _run(passage.stop_timing())
+                self.stop_timing()
             return write(data)
 
         return watched_write
 
-    return watched_start
+    def stop_timing(self, *, failed: bool = False) -> None:
+        if self._verdict.is_timing:
+            self._judge.finish(self._verdict, 500 if failed else self._status)
 
 
 def _is_complete(body: Iterable[bytes], environ: WSGIEnvironment) -> bool:
@@ -105,10 +76,10 @@ def _is_complete(body: Iterable[bytes], environ: WSGIEnvironment) -> bool:
 class _TimedBody:
     """Stops the timing at the body's first byte, or at its end."""
 
-    def __init__(self, body: Iterable[bytes], passage: Passage) -> None:
+    def __init__(self, body: Iterable[bytes], watch: _Watch) -> None:
         self._body = body
         self._chunks: Iterator[bytes] | None = None
-        self._passage = passage
+        self._watch = watch
 
     def __iter__(self) -> Self:
         return self
@@ -119,13 +90,13 @@ class _TimedBody:
                 self._chunks = iter(self._body)
             chunk = next(self._chunks)
         except BaseException as error:
-            _run(self._passage.stop_timing(failed=not isinstance(error, StopIteration)))
+            self._watch.stop_timing(failed=not isinstance(error, StopIteration))
             raise
-        if chunk and self._passage.is_timing:
-            _run(self._passage.stop_timing())
+        if chunk:
+            self._watch.stop_timing()
         return chunk
 
     def close(self) -> None:
-        _run(self._passage.stop_timing(failed=True))
+        self._watch.stop_timing(failed=True)
         if hasattr(self._body, "close"):
             self._body.close()

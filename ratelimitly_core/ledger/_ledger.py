@@ -137,6 +137,11 @@ class Ledger:
         self._buckets.expire(now_ms)
         self._trackers.expire(now_ms)
 
+    def keep_recent(self, grants: int) -> None:
+        """Forget buckets until at most that many grants are kept, if this ledger may forget."""
+        if isinstance(self._buckets, RecentTable):
+            self._buckets.shrink(grants, Bucket.grant_count)
+
     def _judge(self, guard: Guard | LatencyGuard, now_ms: float) -> GuardResult:
         tracker = self._trackers.get(_tracker_key(guard))
         latency_ms = tracker.latency_ms(guard.min_sample_threshold, now_ms) if tracker else 0

@@ -1,10 +1,11 @@
 """One bucket, and one latency tracker."""
 
+from bisect import insort
 from collections import deque
 from math import inf
 
 # Up to this many grants a bucket is exact. Later ones share slots of this fraction of the window.
-_SLOTS = 1024
+SLOTS = 1024
 
 
 class Bucket:
@@ -18,6 +19,9 @@ class Bucket:
         self._grants: list[tuple[float, int]] = []
         self._used = 0
         self.expires_ms = 0.0
+
+    def grant_count(self) -> int:
+        return len(self._grants)
 
     def used(self, now_ms: float) -> int:
         grants = self._grants
@@ -37,10 +41,16 @@ class Bucket:
     def charge(self, tokens: int, now_ms: float) -> None:
         grants = self._grants
         self._used = self.used(now_ms) + tokens
-        self.expires_ms = expires_ms = now_ms + self._window_ms
-        if len(grants) >= _SLOTS:
+        expires_ms = now_ms + self._window_ms
+        if grants and expires_ms < self.expires_ms:  # replies overtake each other
+            if len(grants) < SLOTS:
+                insort(grants, (expires_ms, tokens))
+                return
+            expires_ms = self.expires_ms
+        self.expires_ms = expires_ms
+        if len(grants) >= SLOTS:
             # Merged tokens leave with the newest of them, so the limit is never exceeded.
-            slot_ms = self._window_ms / _SLOTS
+            slot_ms = self._window_ms / SLOTS
             if grants[-1][0] // slot_ms == expires_ms // slot_ms:
                 tokens += grants.pop()[1]
         grants.append((expires_ms, tokens))

@@ -1,6 +1,7 @@
 """Two ways to keep a bounded number of buckets or trackers."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from heapq import heappop, heappush, heapreplace
 from math import inf
 from typing import Generic, Protocol, TypeVar
@@ -83,6 +84,11 @@ class RecentTable(Generic[_Item]):
         self._items[key] = item
         if len(self._items) > self._capacity:
             self._items.popitem(last=False)
+
+    def shrink(self, total: int, size_of: Callable[[_Item], int]) -> None:
+        excess = sum(map(size_of, self._items.values())) - total
+        while excess > 0:
+            excess -= size_of(self._items.popitem(last=False)[1])
 
     def expire(self, now_ms: float) -> None:
         items = self._items

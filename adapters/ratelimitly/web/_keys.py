@@ -1,17 +1,37 @@
 """Functions from a request to the part that `Limit.per` takes."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Mapping
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from ratelimitly_core._checks import require_int
 
-from ._request import Request
+from .._log import Throttle
+from ._addresses import (
+    Network,
+    forwarded_hops,
+    is_unix_socket,
+    key_for,
+    listed_hops,
+    read_address,
+    read_network,
+)
+from ._log import log_sparingly
+from ._request import Request, quoted
 from ._response import require_header_name
 
 KeyFunction = Callable[[Request | Mapping[str, Any]], str]
 
-_UNIX_SOCKET = "unix"
+_MOST_HOPS = 64
+_LONGEST_ADDRESS = 128
+_REMEMBERED_ADDRESSES = 8192
+
+
+class ConflictingHeaders(ValueError):
+    """The caller's mistake, wherever it is raised."""
 
 
 def by_address(
@@ -19,40 +39,71 @@ def by_address(
     trusted_proxies: Iterable[str] = (),
     header: str = "X-Forwarded-For",
     ipv6_prefix: int = 64,
+    trusted_hops: int = 0,
 ) -> KeyFunction:
     """A function from a request, scope or environ to the caller's address.
 
-    `header` is read from the right, and only as far as `trusted_proxies` wrote it. Those are
-    addresses, networks, or "unix" for a peer that has no address. One subscriber has a whole
-    IPv6 network, so such callers are keyed by their first `ipv6_prefix` bits.
+    `header` is read from the right, and only as far as trusted proxies wrote it. Either list them
+    in `trusted_proxies`, as addresses, networks, or "unix" for a peer on a Unix socket, or say in
+    `trusted_hops` how many of them each request passes. One subscriber has a whole IPv6 network,
+    so such callers are keyed by their first `ipv6_prefix` bits.
     """
     if isinstance(trusted_proxies, str):
         raise TypeError("trusted_proxies must be a list, such as ['10.0.0.0/8'], not a str")
-    if require_header_name(header).lower() == "forwarded":
-        raise ValueError("header must hold plain addresses, as X-Forwarded-For and X-Real-IP do")
-    host_bits = 128 - require_int("ipv6_prefix", ipv6_prefix, 1, 128)
-    proxies = list(trusted_proxies)
-    networks = [_parse_network(proxy) for proxy in proxies if proxy != _UNIX_SOCKET]
+    hops_in = forwarded_hops if require_header_name(header).lower() == "forwarded" else listed_hops
+    require_int("ipv6_prefix", ipv6_prefix, 1, 128)
+    proxies = [str(proxy) for proxy in trusted_proxies]
+    if require_int("trusted_hops", trusted_hops, 0, _MOST_HOPS) and proxies:
+        raise ValueError("give trusted_proxies or trusted_hops, not both")
+    trusts_unix = any(map(is_unix_socket, proxies))
+    networks = [_read_proxy(proxy) for proxy in proxies if not is_unix_socket(proxy)]
+    throttle = Throttle()
 
-    def is_trusted(address: IPv4Address | IPv6Address | None) -> bool:
-        if address is None:
-            return _UNIX_SOCKET in proxies
-        return any(address in network for network in networks)
+    @lru_cache(_REMEMBERED_ADDRESSES)
+    def read(text: str) -> tuple[str | None, bool]:
+        """An address's key, or `None` if it is no address, and whether it is a trusted proxy's."""
+        if (address := read_address(text)) is None:
+            return None, trusts_unix and is_unix_socket(text)
+        return key_for(address, ipv6_prefix), any(address in network for network in networks)
+
+    def warn(problem: str) -> None:
+        log_sparingly(throttle, "", f"{header} {problem}, so its callers share a proxy's bucket")
+
+    def warn_of_entry(entry: str) -> None:
+        if is_unix_socket(entry):
+            warn("has a hop on a Unix socket that is not trusted (see 'unix' in trusted_proxies)")
+        else:
+            warn(f"has the entry {quoted(entry.strip())} where a proxy should write an address")
+
+    def behind_listed_proxies(value: str, nearest: str | None) -> str | None:
+        for entry in islice(hops_in(value), _MOST_HOPS):
+            found, is_trusted = read(entry.strip()[:_LONGEST_ADDRESS])
+            nearest = found or nearest
+            if not is_trusted:
+                if found is None:
+                    warn_of_entry(entry)
+                break  # whatever is further left can't be vouched for
+        return nearest
+
+    def behind_counted_proxies(value: str, nearest: str | None) -> str | None:
+        entry = next(islice(hops_in(value), trusted_hops - 1, None), None)
+        if entry is None:  # the request went round a proxy, so the caller may have written them
+            warn(f"has fewer entries than trusted_hops={trusted_hops}")
+        elif found := read(entry.strip()[:_LONGEST_ADDRESS])[0]:
+            return found
+        else:
+            warn_of_entry(entry)
+        return nearest
+
+    behind_proxies = behind_counted_proxies if trusted_hops else behind_listed_proxies
 
     def key(request: Request | Mapping[str, Any]) -> str:
         request = _as_request(request)
-        address = _parse_address(request.peer or "")
-        if is_trusted(address):
-            for entry in reversed((request.header(header) or "").split(",")):
-                forwarded = _parse_address(entry.strip())
-                if forwarded is None:
-                    break  # whatever is further left can't be vouched for
-                address = forwarded
-                if not is_trusted(address):
-                    break
-        if isinstance(address, IPv6Address):
-            return f"{IPv6Address(int(address) >> host_bits << host_bits)}/{ipv6_prefix}"
-        return "unknown" if address is None else str(address)
+        found, is_trusted = read((request.peer or "")[:_LONGEST_ADDRESS])
+        may_be_proxy = is_trusted or trusted_hops or (trusts_unix and found is None)
+        if may_be_proxy and (value := request.header(header)):
+            found = behind_proxies(value, found)
+        return found or "unknown"
 
     return key
 
@@ -65,13 +116,14 @@ def by_header(name: str, *, fallback: Callable[[Request], str] | None = None) ->
     name = require_header_name(name).lower()
     if fallback is not None and not callable(fallback):
         raise TypeError(f"fallback must be a function, not {type(fallback).__name__}")
+    clean = _clean_credentials if name in ("authorization", "proxy-authorization") else str.strip
 
     def key(request: Request | Mapping[str, Any]) -> str:
         request = _as_request(request)
-        values = {line.strip() for line in request._header_lines(name)}
+        values = set(map(clean, request._header_lines(name)))
         if len(values) > 1:
             # The application would accept one of them, and the others could pick the bucket.
-            raise ValueError(f"the request has conflicting {name} headers")
+            raise ConflictingHeaders(f"the request has conflicting {name} headers")
         if any(values):
             # The name keeps a value from posing as a key of the fallback.
             return f"{name}={values.pop()}"
@@ -80,27 +132,28 @@ def by_header(name: str, *, fallback: Callable[[Request], str] | None = None) ->
     return key
 
 
+def _clean_credentials(line: str) -> str:
+    """One spelling for all those that an application takes for the same credentials."""
+    words = line.split(None, 1)
+    if len(words) < 2:
+        return line.strip()
+    scheme, credentials = words[0].capitalize(), words[1].strip()
+    if scheme == "Basic":
+        with suppress(ValueError):  # decoders skip stray characters and spare bits
+            credentials = b64encode(b64decode(credentials)).decode()
+    return f"{scheme} {credentials}"
+
+
 def _as_request(request: Request | Mapping[str, Any]) -> Request:
-    return request if isinstance(request, Request) else Request(request)
+    if isinstance(request, Request):
+        return request
+    return Request(getattr(request, "META", request))  # which is where Django keeps the environ
 
 
-def _parse_network(proxy: str) -> IPv4Network | IPv6Network:
+def _read_proxy(proxy: str) -> Network:
     try:
-        return ip_network(str(proxy))
+        return read_network(proxy)
     except ValueError as error:
         raise ValueError(
             f"trusted_proxies takes addresses, networks like '10.0.0.0/8', and 'unix': {error}"
         ) from None
-
-
-def _parse_address(text: str) -> IPv4Address | IPv6Address | None:
-    """Read an address, which some proxies write with a port."""
-    if text.startswith("["):
-        text = text[1:].partition("]")[0]
-    elif text.count(":") == 1:
-        text = text.partition(":")[0]
-    try:
-        address = ip_address(text)
-    except ValueError:
-        return None
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

@@ -9,6 +9,8 @@ from urllib.parse import urlparse
 from ratelimitly_core import Decision
 
 DECISION_KEY = "ratelimitly.decision"
+# A mount point that the application will strip, although the server doesn't know of it.
+ROOT_PATH_KEY = "ratelimitly.root_path"
 _LONGEST_QUOTED_TEXT = 200
 
 
@@ -37,7 +39,8 @@ class Request:
             encoded: bytes = self.raw.get("PATH_INFO", "").encode("latin-1", "replace")
             path = encoded.decode("utf-8", "replace")
         else:
-            path, root = self.raw["path"], self.raw.get("root_path", "")
+            path = self.raw["path"]
+            root = self.raw.get(ROOT_PATH_KEY, self.raw.get("root_path", "")).rstrip("/")
             if not path.startswith("/"):  # Quart takes a whole URL
                 with suppress(ValueError):
                     path = urlparse(path).path
@@ -82,7 +85,7 @@ class Request:
 
 
 def decision_of(raw: Mapping[str, Any]) -> Decision | None:
-    """The middleware's decision on the request with this ASGI scope or WSGI environ.
+    """The latest decision on the request with this ASGI scope or WSGI environ.
 
     It is `None` for an exempt request, and for one that was let through without a decision.
     """
@@ -95,7 +98,7 @@ def quoted(text: str) -> str:
 
 
 def _require_raw(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(raw, Mapping) or not ("REQUEST_METHOD" in raw or "type" in raw):
+    if not isinstance(raw, (dict, Mapping)) or not ("REQUEST_METHOD" in raw or "type" in raw):
         raise TypeError(
             "expected an ASGI scope or a WSGI environ, such as request.scope or request.environ, "
             f"not this {type(raw).__name__}"

@@ -2,14 +2,16 @@
 
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from http import HTTPStatus
 from math import ceil
+from time import time
 from urllib.parse import quote
 
-from ratelimitly_core import Decision, NoDecision
+from ratelimitly_core import Decision, LimitOutcome, NoDecision
 from ratelimitly_core._checks import require_int, text_or_bytes
+from ratelimitly_core.ledger import OwnGrants, tightness
 
 Headers = list[tuple[str, str]]
 
@@ -47,7 +49,8 @@ class Response:
 def response_for(outcome: Decision | NoDecision, *, rate_headers: bool = False) -> Response:
     """429 for a rate denial, and 503 for a failed guard or for no decision.
 
-    `Retry-After` is an estimate. It is left out when waiting can't help.
+    `Retry-After` is a whole window, as only a `Judge` knows of earlier grants. It is left out when
+    waiting can't help.
     """
     if isinstance(outcome, NoDecision):
         return plain_response(503, {"Retry-After": "1"})
@@ -59,21 +62,55 @@ def response_for(outcome: Decision | NoDecision, *, rate_headers: bool = False) 
     if outcome:
         raise ValueError("a grant needs no refusal: call response_for() only `if not decision`")
     headers = rate_limit_headers(outcome) if rate_headers else {}
-    if (retry_after := outcome.retry_after) is not None:
-        headers["Retry-After"] = str(max(1, ceil(retry_after)))
-    within_limits = all(each.passed for each in outcome.limits)
+    return refusal_of(outcome, OwnGrants(0).wait_ms(outcome, now_ms=0), headers)
+
+
+def refusal_of(denial: Decision, wait_ms: float | None, headers: Mapping[str, str]) -> Response:
+    if wait_ms is not None and denial.denied_by:
+        headers = {**headers, "Retry-After": str(max(1, ceil(wait_ms / 1000)))}
+    within_limits = all(each.passed for each in denial.limits)
     return plain_response(503 if within_limits else 429, headers)
 
 
 def rate_limit_headers(decision: Decision) -> dict[str, str]:
     """`X-RateLimit-Limit` and `-Remaining`, of a limit that denied or else of the emptiest."""
-    if not (outcomes := decision.limits):
-        return {}
-    tightest = min(outcomes, key=lambda each: (each.passed, each.remaining))
+    outcomes = decision.limits
+    return count_headers(min(outcomes, key=tightness)) if outcomes else {}
+
+
+def count_headers(outcome: LimitOutcome) -> dict[str, str]:
     return {
-        "X-RateLimit-Limit": str(tightest.limit.capacity),
-        "X-RateLimit-Remaining": str(tightest.remaining),
+        "X-RateLimit-Limit": str(outcome.limit.capacity),
+        "X-RateLimit-Remaining": str(outcome.remaining),
     }
+
+
+def _x_ratelimit_headers(outcome: LimitOutcome, reset_ms: float) -> dict[str, str]:
+    return {**count_headers(outcome), "X-RateLimit-Reset": str(ceil(time() + reset_ms / 1000))}
+
+
+def _draft_8_headers(outcome: LimitOutcome, reset_ms: float) -> dict[str, str]:
+    limit = outcome.limit
+    policy = f'"{limit.rate}"'  # and not the limit's name, which is the application's own affair
+    seconds, fraction = divmod(limit.window_size_ms, 1000)
+    return {
+        "RateLimit-Policy": f"{policy};q={limit.capacity}" + ("" if fraction else f";w={seconds}"),
+        "RateLimit": f"{policy};r={outcome.remaining};t={ceil(reset_ms / 1000)}",
+    }
+
+
+ResetHeaders = Callable[[LimitOutcome, float], dict[str, str]]
+_RESET_HEADERS = {"x-ratelimit": _x_ratelimit_headers, "draft-8": _draft_8_headers}
+
+
+def read_reset_headers(styles: str | Iterable[str]) -> list[ResetHeaders]:
+    names = [styles] if isinstance(styles, str) or not isinstance(styles, Iterable) else styles
+    try:
+        return [_RESET_HEADERS[str(name).strip().lower()] for name in names]
+    except KeyError as error:
+        raise ValueError(
+            f"reset_headers takes 'x-ratelimit', 'draft-8' or a list of them, not {error}"
+        ) from None
 
 
 def plain_response(status: int, headers: Mapping[str, str]) -> Response:

@@ -1,8 +1,9 @@
 import pytest
 
-from ratelimitly.local import LocalCluster
+from ratelimitly.blocking import Client
+from ratelimitly.local import LocalCluster, new_auth_key
 
-from .helpers import Asgi, Wsgi
+from .helpers import Asgi, Wsgi, client_options
 
 
 @pytest.fixture
@@ -17,3 +18,41 @@ def web(request, cluster):
     yield protocol
     for client in protocol.clients:
         client.close()
+
+
+@pytest.fixture(scope="session")
+def django_project():
+    """Django's settings can be made once in a process, so they stay, and must be valid."""
+    import django
+    from django.conf import settings
+
+    offline = Client(new_auth_key(), resolver=lambda _: [])
+    settings.configure(
+        ALLOWED_HOSTS=["*"],
+        SECRET_KEY="test",
+        LOGGING_CONFIG=None,
+        RATELIMITLY={"ON_UNAVAILABLE": "deny", "CLIENT": offline},
+        REST_FRAMEWORK={
+            "UNAUTHENTICATED_USER": None,
+            "DEFAULT_THROTTLE_RATES": {"anon": "2/m", "user": "3/day", "up": "1/h", "free": None},
+        },
+    )
+    django.setup()
+
+
+@pytest.fixture
+def django_urls(django_project, cluster):
+    """A function that serves views at their keywords' paths, against the cluster."""
+    from django.test import override_settings
+    from django.urls import path
+
+    def serve(**views):
+        Urls.urlpatterns += [path(name, view) for name, view in views.items()]
+
+    class Urls:
+        urlpatterns = []  # noqa: RUF012
+
+    with Client(**client_options(cluster)) as client:
+        setting = {"ON_UNAVAILABLE": "deny", "CLIENT": client, "RATE_HEADERS": True}
+        with override_settings(ROOT_URLCONF=Urls, RATELIMITLY=setting):
+            yield serve

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from wsgiref.util import setup_testing_defaults
 from wsgiref.validate import validator
 
+import anyio
+
 import ratelimitly.asyncio
 import ratelimitly.blocking
 from ratelimitly import Limit, asgi, default_request_policy, wsgi
@@ -59,10 +61,10 @@ def environ_for(path="/", *, method="GET", headers=(), peer="192.0.2.1", query="
 
 
 async def messages_from(app, scope, incoming=({"type": "http.request"},)):
-    sent, incoming = [], iter(incoming)
+    sent, incoming = [], list(incoming)
 
     async def receive():
-        return next(incoming)
+        return incoming.pop(0) if incoming else await anyio.sleep_forever()
 
     async def send(message):
         sent.append(message)
@@ -160,3 +162,17 @@ class Wsgi(Protocol):
         finally:
             body.close()
         return answer
+
+
+def questions(cluster):
+    """The ids of the buckets that each granted request charged."""
+    asked = {}
+    for charge in cluster.replicas[0].charges:
+        asked.setdefault(charge.request_id, set()).update(
+            each.bucket_id for each in charge.resources
+        )
+    return list(asked.values())
+
+
+def buckets(*limits):
+    return {limit.bucket_id for limit in limits}

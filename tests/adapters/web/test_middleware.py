@@ -3,11 +3,17 @@
 import logging
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from ratelimitly import Decision, Denied, Guard, Limit, NoServers, TimedOut
+from ratelimitly.local import new_auth_key
+from ratelimitly.metrics import OpenTelemetryWebMetrics
 from ratelimitly.web import Check, MiddlewareStatistics, Response, by_address, by_header
+from ratelimitly_core.ledger import OwnGrants
 
 TWO = Limit("two", "2/hour")
 TEN = Limit("ten", "10/hour")
@@ -26,7 +32,7 @@ def test_a_rate_denial_is_429_and_never_reaches_the_application(web):
     denied = web.ask()
     assert (denied.status, denied.body) == (429, b"Too Many Requests\n")
     assert denied.headers == {
-        "retry-after": "1800",
+        "retry-after": "3600",
         "content-type": "text/plain; charset=utf-8",
         "content-length": "18",
     }
@@ -233,7 +239,9 @@ def test_the_default_wait_follows_the_policy_once_started(web, monkeypatch):
     client = web.new_client(unit_ms=200)
     admit, timeouts, clock = client.admit, [], [100]
     client.admit = lambda *items, label, timeout: timeouts.append(timeout) or admit(*items)
-    monkeypatch.setattr("ratelimitly.web._middleware.monotonic", lambda: clock[0])
+    monkeypatch.setattr(
+        "ratelimitly.web._judge.BaseJudge._clock", lambda _: lambda: clock[0] * 1000
+    )
     web.wrap([TEN], client=client)
     for clock[0] in (100, 101, 102, 999):
         web.ask()
@@ -326,6 +334,9 @@ def test_a_fake_client_will_do_and_its_failed_report_changes_nothing(web):
         ({"on_unavailable": "open"}, ValueError, "'allow', 'deny', 'local'"),
         ({"on_unavailable": None}, ValueError, "on_unavailable"),
         ({"timeout": 0}, ValueError, "timeout"),
+        ({"reset_headers": "draft-99"}, ValueError, "'x-ratelimit', 'draft-8'"),
+        ({"reset_headers": True}, ValueError, "reset_headers"),
+        ({"on_verdict": "metrics"}, TypeError, "on_verdict"),
         ({"respond": 429}, TypeError, "respond"),
         ({"max_local_buckets": 0}, ValueError, "max_local_buckets"),
         ({"client": object()}, TypeError, "client must be"),
@@ -339,3 +350,99 @@ def test_bad_settings_fail_at_once(web, options, error, text):
 def test_on_unavailable_has_no_default(web):
     with pytest.raises(TypeError, match="on_unavailable"):
         web.Middleware(web.app, client=web.new_client(), limits=[TWO])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: Limit("api", "100/mintue"),
+        lambda: Guard("database", threshold_ms=0),
+        lambda: Limit("api", "1/49 days"),  # over the key's quota
+    ],
+)
+def test_a_mistake_in_the_callbacks_own_limits_is_the_applications_error(web, mistake):
+    key = new_auth_key(rate_window_size_ms_max=2**20)
+    web.wrap(lambda request: [mistake()], client=web.new_client(auth_key=key))
+    with pytest.raises(ValueError):
+        web.ask()
+
+
+def test_a_fixed_window_over_the_keys_quota_fails_at_once(web):
+    client = web.new_client(auth_key=new_auth_key(rate_window_size_ms_max=2**20))
+    with pytest.raises(ValueError, match="rate_window_size_ms_max"):
+        web.wrap([TWO], client=client)
+
+
+def test_a_fake_needs_only_the_three_members(web):
+    real = web.new_client()
+    web.wrap([TWO], client=SimpleNamespace(admit=real.admit, policy=real.policy, warm_up=None))
+    assert web.statuses(3) == [200, 200, 429]
+
+
+def test_a_subclass_of_a_client_still_has_its_admit_called(web):
+    class Halving(web.Client):
+        def admit(self, *limits, **options):
+            return super().admit(*(each.cost(2) for each in limits), **options)
+
+    web.Client = Halving
+    web.wrap([TWO])
+    assert web.statuses(2) == [200, 429]
+
+
+def test_stacked_middlewares_show_the_tightest_limit(web):
+    for outer, inner in [(TWO.per(1), TEN), (TEN, TWO.per(2))]:
+        web.wrap([inner], rate_headers=True)
+        web.middleware = web.Middleware(
+            web.middleware,
+            client=web.clients[-1],
+            limits=[outer],
+            on_unavailable="deny",
+            rate_headers=True,
+        )
+        assert [value for name, value in web.ask().header_list if "ratelimit" in name] == ["2", "1"]
+
+
+def test_the_stand_in_knows_what_was_spent_before_the_outage(web):
+    web.wrap([TWO], on_unavailable="local")
+    assert web.ask().status == 200
+    web.clients[0].close()
+    assert web.statuses(2) == [200, 429]
+
+
+def test_fallback_and_shadow_outcomes_are_metrics(web):
+    reader = InMemoryMetricReader()
+    metrics = OpenTelemetryWebMetrics(meter_provider=MeterProvider([reader]), attributes={"a": 1})
+    web.wrap([TWO], on_unavailable="local", shadow=True, on_verdict=metrics)
+    web.statuses(3)
+    web.clients[0].close()
+    web.ask()
+    web.wrap([TWO], client=offline(web), on_verdict=metrics)
+    web.ask()
+    (metric,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert metric.name == "ratelimitly.web.requests"
+    assert {tuple(each.attributes.values()): each.value for each in metric.data.data_points} == {
+        (1, "granted", "none", "served"): 2,
+        (1, "denied", "none", "would_refuse"): 1,
+        (1, "unavailable", "local", "would_refuse"): 1,
+        (1, "unavailable", "deny", "refused"): 1,
+    }
+
+
+def test_a_listener_that_raises_changes_nothing(web, caplog):
+    web.wrap([TWO], on_verdict=lambda verdict: 1 / 0)
+    assert web.statuses(3) == [200, 200, 429]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_record_that_an_interrupt_caught_half_way_is_dropped(web, monkeypatch):
+    def interrupted(grants, limits, **times):
+        enter(grants, [TWO.cost(2)], **times)
+        raise TimeoutError
+
+    enter = OwnGrants.enter
+    web.wrap([TWO], on_unavailable="local")
+    monkeypatch.setattr(OwnGrants, "enter", interrupted)
+    with pytest.raises(TimeoutError):
+        web.ask()
+    web.clients[0].close()
+    assert web.ask().status == 200

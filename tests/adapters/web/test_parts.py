@@ -1,6 +1,5 @@
 """The request view, the key functions, responses and the local stand-in."""
 
-import asyncio
 import os
 from ipaddress import ip_network
 
@@ -21,8 +20,8 @@ from ratelimitly import (
 )
 from ratelimitly.local import new_auth_key
 from ratelimitly.web import Request, Response, by_address, by_header, response_for
-from ratelimitly.web._stand_in import StandIn
 from ratelimitly_core import Engine, ServerEndpoint
+from ratelimitly_core.ledger import OwnGrants
 from ratelimitly_core.server import Replica
 
 from .helpers import environ_for, scope_for
@@ -126,7 +125,9 @@ def test_a_second_header_cannot_pick_a_fresh_bucket():
     [
         (lambda: by_address(trusted_proxies="10.0.0.1"), TypeError, "must be a list"),
         (lambda: by_address(trusted_proxies=["*"]), ValueError, "trusted_proxies"),
-        (lambda: by_address(header="Forwarded"), ValueError, "plain addresses"),
+        (lambda: by_address(trusted_proxies=["10.0.0.1/8"]), ValueError, "host bits"),
+        (lambda: by_address(trusted_proxies=["::1"], trusted_hops=1), ValueError, "not both"),
+        (lambda: by_address(trusted_hops=True), TypeError, "trusted_hops"),
         (lambda: by_address(ipv6_prefix=129), ValueError, "1 to 128"),
         (lambda: by_header("X Key"), ValueError, "header's name"),
         (lambda: by_header("X-Key", fallback="none"), TypeError, "fallback"),
@@ -166,24 +167,15 @@ def test_from_an_outcome_to_a_status(outcome, status, retry_after):
     assert (response.status, response.headers) == (status, {"Retry-After": retry_after})
 
 
-async def ask(stand_in, *items):
-    try:
-        async with stand_in.admit(items) as granted:
-            return granted
-    except Denied as denied:
-        return denied.decision
-
-
 def test_the_stand_in_is_bounded_and_forgets_idle_callers_first():
-    async def main():
-        stand_in, limit = StandIn(10, lambda: 0), Limit("api", "1/hour")
-        assert await ask(stand_in, limit.per("busy"))
-        for newcomer in range(100):
-            assert await ask(stand_in, limit.per(newcomer), Guard(str(newcomer), 1))
-            assert not await ask(stand_in, limit.per("busy"))
-        assert (stand_in.ledger.bucket_count, stand_in.ledger.tracker_count) == (10, 10)
-
-    asyncio.run(main())
+    grants, limit = OwnGrants(10), Limit("api", "1/hour")
+    assert grants.decide([limit.per("busy")], now_ms=0)
+    for newcomer in range(100):
+        guard = Guard(str(newcomer), 1)
+        assert grants.decide([limit.per(newcomer)], [guard], now_ms=0)
+        grants.report([guard], 0, failed=False, now_ms=0)
+        assert not grants.decide([limit.per("busy")], now_ms=0)
+    assert (grants._all.bucket_count, grants._all.tracker_count) == (10, 10)
 
 
 _limits = st.builds(
@@ -198,17 +190,13 @@ def test_the_stand_in_decides_as_the_server_model_does(requests):
     engine = Engine(auth_info, random_bytes=os.urandom, unix_ms=lambda: 0)
     engine.set_endpoints([ServerEndpoint(2, ("127.0.0.1", 9), 1, "model")], now_ms=0)
 
-    async def main():
-        now_ms = 0
-        stand_in = StandIn(10, lambda: now_ms)
-        for pause_ms, limits in requests:
-            now_ms += pause_ms
-            engine.submit(limits, now_ms=now_ms)
-            (send,) = engine.events(now_ms=now_ms)
-            reply = replica.receive_datagram(send.data, now_ms=now_ms, unix_ms=0)
-            engine.receive_datagram(reply, now_ms=now_ms)
-            (complete,) = engine.events(now_ms=now_ms)
-            expected, local = Decision(complete.result, limits), await ask(stand_in, *limits)
-            assert (bool(local), local.limits) == (bool(expected), expected.limits)
-
-    asyncio.run(main())
+    now_ms, grants = 0, OwnGrants(10)
+    for pause_ms, limits in requests:
+        now_ms += pause_ms
+        engine.submit(limits, now_ms=now_ms)
+        (send,) = engine.events(now_ms=now_ms)
+        reply = replica.receive_datagram(send.data, now_ms=now_ms, unix_ms=0)
+        engine.receive_datagram(reply, now_ms=now_ms)
+        (complete,) = engine.events(now_ms=now_ms)
+        expected, local = Decision(complete.result, limits), grants.decide(limits, now_ms=now_ms)
+        assert (bool(local), local.limits) == (bool(expected), expected.limits)

@@ -1,0 +1,259 @@
+"""The Flask integration."""
+
+import time
+from functools import wraps
+
+import pytest
+from flask import Blueprint, Flask, abort, g, request
+from flask.views import MethodView
+
+from ratelimitly import Guard, Limit
+from ratelimitly.blocking import Client
+from ratelimitly.web import Response, by_address
+from ratelimitly.web.flask import Limiter
+
+from .helpers import buckets, client_options, questions
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(**client_options(cluster)) as client:
+        yield client
+
+
+@pytest.fixture
+def app():
+    return Flask("shop")
+
+
+@pytest.fixture
+def limiter(app, client):
+    return Limiter(
+        app, client=client, on_unavailable="deny", default_limits="3/hour", rate_headers=True
+    )
+
+
+def statuses(app, count, path, method="GET", **options):
+    browser = app.test_client()
+    return [browser.open(path, method=method, **options).status_code for _ in range(count)]
+
+
+def served(app, path, **options):
+    return statuses(app, 6, path, **options).count(200)
+
+
+def route(target, path, *decorators, **options):
+    def view():
+        return "ok"
+
+    for decorator in reversed(decorators):
+        view = decorator(view)
+    target.add_url_rule(path, path.strip("/"), view, **options)
+
+
+def signed_in(view):
+    @wraps(view)
+    def checked():
+        g.user = request.headers.get("User") or abort(401)
+        return view()
+
+    return checked
+
+
+def test_defaults_hold_for_each_route_unless_replaced_or_exempt(app, limiter):
+    route(app, "/a")
+    route(app, "/b")
+    route(app, "/own", limiter.limit("5/hour"))
+    route(app, "/both", limiter.limit("5/hour", override_defaults=False))
+    route(app, "/free", signed_in, limiter.exempt)
+    route(app, "/post", limiter.limit("1/hour", methods="post"), methods=["GET", "POST"])
+    paths = ["/a", "/b", "/own", "/both", "/free", "/post"]
+    assert [served(app, path, headers={"User": "ada"}) for path in paths] == [3, 3, 5, 3, 6, 3]
+    assert served(app, "/post", method="POST") == 1
+    assert statuses(app, 4, "/static/none") + statuses(app, 4, "/none") == [404] * 8
+    with app.app_context():
+        assert limiter.judge.statistics().granted == 18
+
+
+def test_a_routes_limits_are_one_question_with_the_documented_buckets(app, limiter, cluster):
+    shop, api = Blueprint("shop", "shop"), Limit("api", "9/hour")
+    limiter.limit("8/hour", override_defaults=False)(shop)
+    by_user = limiter.limit("5/hour; 6/day", key=lambda: g.user, override_defaults=False)
+    route(shop, "/a", signed_in, by_user, limiter.limit(api, override_defaults=False))
+    app.register_blueprint(shop)
+    answer = app.test_client().get("/a", headers={"User": "ada"})
+    assert answer.headers["X-RateLimit-Remaining"] == "2"
+    by_ip = [each.per("address", "127.0.0.1") for each in Limit.many("shop.a", "3/hour; 8/hour")]
+    by_key = [each.per("key", "ada") for each in Limit.many("shop.a", "5/hour; 6/day")]
+    assert questions(cluster) == [buckets(*by_ip, *by_key, api)]
+
+
+def test_failed_sign_ins_are_held_to_the_defaults(app, limiter):
+    route(app, "/a", signed_in, limiter.limit("5/hour", key=lambda: g.user))
+    app.register_error_handler(429, lambda error: ("slow down", 429))
+    assert statuses(app, 4, "/a") == [401, 401, 401, 429]
+    refused = app.test_client().get("/a")
+    assert (refused.text, refused.headers["Retry-After"]) == ("slow down", "3600")
+    assert served(app, "/a", headers={"User": "ada"}) == 5
+
+
+def test_limits_on_both_sides_of_a_sign_in(app, limiter):
+    by_user = limiter.limit("1/hour", key=lambda: g.user)
+    route(app, "/a", limiter.limit("4/hour"), signed_in, by_user)
+    assert statuses(app, 2, "/a", headers={"User": "ada"}) == [200, 429]
+    assert statuses(app, 3, "/a") == [401, 401, 429]
+
+
+def test_blueprints_nest(app, limiter):
+    outer, inner, free = (Blueprint(name, name) for name in ("outer", "inner", "free"))
+    limiter.limit("4/hour")(outer)
+    limiter.exempt(free)
+    route(inner, "/a")
+    route(free, "/b")
+    route(free, "/c", limiter.limit("1/hour"))
+    outer.register_blueprint(inner)
+    outer.register_blueprint(free)
+    app.register_blueprint(outer)
+    assert [served(app, path) for path in ("/a", "/b", "/c")] == [4, 6, 1]
+
+
+def test_a_decorator_above_the_route_still_limits(app, limiter):
+    @limiter.limit("5/hour")
+    @limiter.limit("4/hour")
+    @app.get("/a")
+    def view():
+        return "ok"
+
+    assert served(app, "/a") == 4
+
+
+def test_async_and_class_based_views(app, limiter):
+    @app.get("/async")
+    @limiter.limit("1/hour")
+    async def view():
+        return "ok"
+
+    class Orders(MethodView):
+        @limiter.limit("5/hour")
+        def get(self):
+            return "ok"
+
+        def post(self):
+            return "ok"
+
+    class Users(Orders):
+        decorators = (limiter.limit("2/hour"),)
+
+    app.add_url_rule("/orders", view_func=Orders.as_view("orders"))
+    app.add_url_rule("/users", view_func=Users.as_view("users"))
+    assert [served(app, path) for path in ("/async", "/orders", "/users")] == [1, 5, 2]
+    assert served(app, "/orders", method="POST") == 3
+
+
+def test_one_limiter_serves_each_application_of_a_factory(client):
+    limiter, shop = Limiter(on_unavailable="deny"), Blueprint("shop", "shop")
+    route(shop, "/a", limiter.limit("2/hour"))
+
+    def create_app(**settings):
+        app = Flask("shop")
+        limiter.init_app(app, client=client, **settings)
+        app.register_blueprint(shop)
+        return app
+
+    apps = [create_app(), create_app(), create_app(prefix="other:"), create_app(shadow=True)]
+    assert [served(app, "/a") for app in apps] == [2, 0, 2, 6]
+
+
+def test_refusals_reach_the_error_handlers(app, limiter, client):
+    route(app, "/a", limiter.limit("1/hour", cost=lambda: int(request.args.get("n", 1))))
+    for status in (400, 429, 503):
+        app.register_error_handler(status, lambda error: ({"error": error.name}, error.code))
+    answers = [app.test_client().get(path) for path in ("/a", "/a", "/a?n=x", "/a?n=70000")]
+    client.close()
+    answers.append(app.test_client().get("/a"))
+    assert [(each.json["error"], each.headers.get("Retry-After")) for each in answers[1:]] == [
+        ("Too Many Requests", "3600"),
+        ("Bad Request", None),
+        ("Bad Request", None),
+        ("Service Unavailable", "1"),
+    ]
+
+
+def test_the_applications_own_refusal_is_sent_as_it_is(app, client):
+    client.close()
+    Limiter(
+        app, client=client, on_unavailable=lambda *_: Response(299, "soon"), default_limits="1/s"
+    )
+    route(app, "/a")
+    answer = app.test_client().get("/a")
+    assert (answer.status_code, answer.text) == (299, "soon")
+
+
+def test_no_key_picks_another_callers_bucket(app, limiter):
+    keys = [None, lambda: request.json["a"], lambda: request.json["b"]]
+    route(app, "/a", *(limiter.limit("1/hour", key=key) for key in keys), methods=["POST"])
+    for peer, a, b in [("10.0.0.1", "10.0.0.2", "x"), ("10.0.0.2", "x", [1]), ("::1", None, "")]:
+        options = {"json": {"a": a, "b": b}, "environ_base": {"REMOTE_ADDR": peer}}
+        assert statuses(app, 2, "/a", "POST", **options) == [200, 429]
+
+
+def test_the_limiters_own_key_and_address(app, client):
+    limiter = Limiter(
+        app,
+        client=client,
+        on_unavailable="deny",
+        key=lambda: request.headers.get("User"),
+        address=by_address(trusted_hops=1),
+    )
+    route(app, "/a", limiter.limit("1/hour", name="shared"))
+    route(app, "/b", limiter.limit("1/hour", name="shared"))
+    for name, value in [("User", "a"), ("User", "b"), ("X-Forwarded-For", "10.0.0.1"), ("A", "")]:
+        assert [served(app, path, headers={name: value}) for path in ("/a", "/b")] == [1, 0]
+
+
+@pytest.mark.parametrize(("chosen", "status"), [("5/mintue", 500), (None, 500), ("exempt", 200)])
+def test_a_callbacks_mistake_is_the_applications_error(app, limiter, chosen, status):
+    route(app, "/a", limiter.limit(lambda: chosen))
+    assert statuses(app, 1, "/a") == [status]
+
+
+def test_a_slow_view_trips_its_guard(app, limiter):
+    @app.get("/a")
+    @limiter.limit(Guard("backend", threshold_ms=10, min_sample_threshold=1))
+    def view():
+        time.sleep(0.02)
+        return "ok"
+
+    assert statuses(app, 2, "/a") == [200, 503]
+
+
+async def later():
+    return "1/s"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "text"),
+    [
+        (lambda limiter: limiter.limit("5/mintue"), "mintue"),
+        (lambda limiter: limiter.limit([]), "empty"),
+        (lambda limiter: limiter.limit(5), "10/minute"),
+        (lambda limiter: limiter.limit([f"{n}/s" for n in range(17)]), "16 limits"),
+        (lambda limiter: limiter.limit("1/s", cost=70_000), "cost"),
+        (lambda limiter: limiter.limit("1/s", key="user"), "key must be a function"),
+        (lambda limiter: limiter.limit("1/s", methods=[]), "HTTP methods"),
+        (lambda limiter: limiter.limit(later), "no event loop"),
+        (lambda limiter: limiter.limit("1/s")(MethodView), "decorators ="),
+        (lambda limiter: limiter.init_app(Flask("a"), default_limits="x"), "rate 'x'"),
+        (lambda limiter: limiter.init_app(Flask("a"), storage_uri="x"), "storage_uri"),
+        (lambda limiter: Limiter(lambda: "key"), "pass key= by name"),
+        (lambda limiter: Limiter(Flask("a"), client=None), "on_unavailable"),
+    ],
+)
+def test_mistakes_fail_at_start_up(limiter, mistake, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        mistake(limiter)
+
+
+def test_a_limiter_without_an_application_passes_nothing(app):
+    route(app, "/a", Limiter().limit("1/s"))
+    assert statuses(app, 1, "/a") == [500]

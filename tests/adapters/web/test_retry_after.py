@@ -1,0 +1,184 @@
+"""What a judge tells from its own grants, in virtual time."""
+
+import time
+from random import Random
+
+import pytest
+
+from ratelimitly import Limit
+from ratelimitly.testing import SimulatedClient
+from ratelimitly.web import Judge, response_for
+from ratelimitly_core.ledger import OwnGrants
+from ratelimitly_core.testing import Cluster, Partition, Simulation
+
+from .helpers import environ_for
+
+HOURLY = Limit("api", "100/hour")
+
+
+def judges(count=1, cluster=None, faults=(), seed=0, **options):
+    simulation = Simulation(cluster or Cluster(1), faults, seed=seed, checked=False)
+    client = SimulatedClient(simulation)
+    options = {"on_unavailable": "deny", **options}
+    return client, [Judge(client=client, **options) for _ in range(count)]
+
+
+def ask(judge, *limits, raw=None):
+    return judge.decide(environ_for() if raw is None else raw, list(limits))
+
+
+def wait_of(verdict):
+    return int(verdict.headers()["Retry-After"])
+
+
+def test_the_wait_is_for_the_oldest_grant():
+    client, (judge,) = judges()
+    for _ in range(100):
+        assert ask(judge, HOURLY).refusal is None
+        client.sleep(10)
+    assert wait_of(ask(judge, HOURLY)) == 2600
+    assert wait_of(ask(judge, HOURLY.cost(3))) == 2620
+    client.sleep(2600)
+    assert ask(judge, HOURLY).refusal is None
+
+
+def test_with_no_grants_of_its_own_the_wait_is_a_whole_window():
+    client, (judge,) = judges()
+    client.check(HOURLY.cost(100))
+    assert wait_of(ask(judge, HOURLY)) == 3600
+    assert response_for(client.check(HOURLY)).headers["Retry-After"] == "3600"
+
+
+def test_waits_and_headers_count_in_the_limits_unit():
+    client, (judge,) = judges(rate_headers=True)
+    tokens = Limit("tokens", "1000/minute", unit=100)
+    for _ in range(3):
+        ask(judge, tokens.cost(250))
+        client.sleep(10)
+    assert ask(judge, tokens.cost(450)).headers() == {
+        "X-RateLimit-Limit": "1000",
+        "X-RateLimit-Remaining": "100",
+        "Retry-After": "40",
+    }
+
+
+def obedient_traffic(seed, workers, requests=150):
+    """For each refusal: the wait that was advised, and the shortest that would have done."""
+    random = Random(seed)
+    client, pool = judges(workers, Cluster(1, rtt_ms=20, jitter_ms=15), seed=seed)
+    window = random.choice([2, 10, 60, 3600])
+    limits = [Limit("a", f"{random.randint(4, 30)}/{window}s"), Limit("b", f"60/{window * 5}s")]
+    granted, waits = [], []
+    for _ in range(requests):
+        cost = random.choice([1, 1, 1, 2, 4])
+        asked = [each.cost(cost) for each in limits]
+        if (verdict := ask(random.choice(pool), *asked)).refusal:
+            assert verdict.refusal.status == 429
+            needed = max(shortest_wait(each, granted, client.monotonic()) for each in asked)
+            waits.append((wait_of(verdict), needed))
+            client.sleep(wait_of(verdict))
+            assert ask(random.choice(pool), *asked).refusal is None
+        granted.append((client.monotonic(), cost))
+        # Some requests arrive just as a token returns, when it is unclear whether it has.
+        returns = [at + window - client.monotonic() for at, _ in granted[-30:]]
+        edge = min([each for each in returns if each > 0.05], default=0.05) - random.random() / 20
+        client.sleep(random.choice([0, 0, 0, 0, random.expovariate(20 / window), edge]))
+    return waits
+
+
+def shortest_wait(limit, granted, now):
+    tokens = limit.tokens_requested
+    for at, cost in reversed(granted):
+        tokens += cost
+        if tokens > limit.rate_limit:
+            return max(0, at + limit.window_size_ms / 1000 - now)
+    return 0
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_an_obedient_retry_is_never_refused(workers):
+    waits = [each for seed in range(12) for each in obedient_traffic(seed, workers)]
+    assert len(waits) > 100
+    if workers == 1:
+        assert sum(advised > needed + 2 for advised, needed in waits) < len(waits) / 20
+
+
+def test_a_retry_is_served_where_the_record_is_rough():
+    client, (judge,) = judges()
+    limit, random, refusals = Limit("large", "1500/hour"), Random(0), 0
+    while refusals < 30:
+        if (verdict := ask(judge, limit)).refusal:
+            refusals += 1
+            client.sleep(wait_of(verdict))
+            assert ask(judge, limit).refusal is None
+        client.sleep(random.choice([0, 0, 0, 8 * random.random()]))
+
+
+def test_the_stand_in_starts_from_what_was_granted():
+    client, (judge,) = judges(faults=[Partition(after_ms=60_000)], on_unavailable="local")
+    assert ask(judge, HOURLY.cost(99)).outcome == "granted"
+    client.sleep(600)
+    last, denied = ask(judge, HOURLY), ask(judge, HOURLY)
+    assert (last.fallback, last.refusal, denied.refusal.status) == ("local", None, 429)
+    assert wait_of(denied) == 3000
+
+
+def test_grants_that_no_server_saw_are_not_waited_for():
+    client, (judge,) = judges(faults=[Partition(for_ms=1000)], on_unavailable="local")
+    assert ask(judge, HOURLY).fallback == "local"
+    client.sleep(600)
+    client.check(HOURLY.cost(100))
+    client.sleep(wait_of(ask(judge, HOURLY)))
+    assert ask(judge, HOURLY).refusal is None
+
+
+def test_replies_that_overtake_each_other_or_stall():
+    client, _ = judges()
+    limit, grants = Limit("two", "2/minute"), OwnGrants(1)
+    denial = client.check(limit.cost(2)) and client.check(limit)
+    grants.enter([limit], asked_ms=500, now_ms=510)
+    grants.enter([limit], asked_ms=0, now_ms=600)
+    assert grants.wait_ms(denial, now_ms=30_000) == 30_600
+    grants.enter([limit], asked_ms=0, now_ms=9000)
+    assert grants.wait_ms(denial, now_ms=30_000) == 30_600
+
+
+def test_the_record_is_bounded_in_grants_too(monkeypatch):
+    monkeypatch.setattr("ratelimitly_core.ledger._own_grants._MOST_GRANTS", 400)
+    grants, limits = OwnGrants(1000), [HOURLY.per(caller) for caller in range(50)]
+    for limit in limits:
+        for _ in range(100):
+            grants.enter([limit], asked_ms=0, now_ms=0)
+    assert grants._all.bucket_count == 4
+    assert not grants.decide(limits[-1:], now_ms=0)
+
+
+def test_reset_headers():
+    client, (judge,) = judges(reset_headers=["X-RateLimit", "draft-8"])
+    limits = Limit.many("secret", "2/minute; 100/hour")
+    ask(judge, *limits)
+    client.sleep(20.5)
+    for verdict in ask(judge, *limits), ask(judge, *limits):
+        headers = verdict.headers()
+        assert int(headers.pop("X-RateLimit-Reset")) == pytest.approx(time.time() + 40, abs=5)
+        assert headers.pop("Retry-After", None) == (verdict.refusal and "40")
+        assert headers == {
+            "X-RateLimit-Limit": "2",
+            "X-RateLimit-Remaining": "0",
+            "RateLimit-Policy": '"2/minute";q=2;w=60',
+            "RateLimit": '"2/minute";r=0;t=40',
+        }
+    quick = ask(judge, Limit("quick", "5/250ms")).headers()
+    assert quick["RateLimit-Policy"] == '"5/250 milliseconds";q=5'
+
+
+def test_stacked_judges_show_the_tightest_and_wait_for_all():
+    _, (outer, inner) = judges(2, rate_headers=True)
+    tight, loose = Limit("tight", "2/hour"), Limit("loose", "1/minute")
+    first = [ask(outer, HOURLY, raw=(raw := environ_for())), ask(inner, tight, raw=raw)]
+    assert {each.headers()["X-RateLimit-Limit"] for each in first} == {"2"}
+    ask(inner, loose)
+    raw = environ_for()
+    assert ask(outer, tight, raw=raw).refusal is None
+    denied = ask(inner, loose, raw=raw)
+    assert (denied.headers()["X-RateLimit-Limit"], wait_of(denied)) == ("1", 3600)
