@@ -3,7 +3,9 @@
 import logging
 import time
 from dataclasses import replace
+from pkgutil import resolve_name
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -446,3 +448,21 @@ def test_a_record_that_an_interrupt_caught_half_way_is_dropped(web, monkeypatch)
         web.ask()
     web.clients[0].close()
     assert web.ask().status == 200
+
+
+def test_a_plain_grant_repeats_no_work(web, monkeypatch):
+    def counted(target):
+        monkeypatch.setattr(target, mock := Mock(wraps=resolve_name(target)))
+        return mock
+
+    address = by_address()
+    web.wrap(lambda request: [TEN.per(address(request))])
+    assert web.ask().status == 200
+    costly = [
+        counted("ratelimitly_core.policy.timeline_ms"),
+        counted("ratelimitly.web._keys.read_address"),
+        counted("ratelimitly._client.sync.Admission"),
+        counted("ratelimitly._client.asynchronous.AsyncAdmission"),
+    ]
+    assert web.statuses(3) == [200] * 3
+    assert [each.call_count for each in costly] == [0] * 4
