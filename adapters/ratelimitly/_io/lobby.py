@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from ratelimitly_core import Complete, Denied, Guard, Limit
+from ratelimitly_core import ClientClosed, Complete, Denied, Guard, Limit
 from ratelimitly_core.waiting import Ask, Debts, GiveUp, Step, WaitingRoom
 
 from .calls import is_refusal
@@ -167,7 +167,7 @@ class Visit:
         self.guards = guards
         self.timeout_ms = timeout_ms
         self._deadline_ms = lobby.now_ms() + timeout_ms
-        self._horizon_ms = lobby.settings.policy.calculate_horizon_ms()
+        self._horizon_ms = lobby.settings.horizon_ms()
         self._hall: Hall | None = None
         self._ticket = 0
         self._is_asking = False
@@ -205,6 +205,8 @@ class Visit:
                 self.leave(hall)
 
         self.lobby.in_room(note)
+        if self.lobby.closed and not result.success:
+            raise ClientClosed  # a closed lobby paces nobody
         return result.success
 
     def leave(self, hall: Hall) -> None:

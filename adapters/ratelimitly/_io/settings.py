@@ -74,10 +74,19 @@ class Settings:
         self._resolver = resolver
         self._dns_server = dns_server
         self._was_hurried = False
+        self._horizon: tuple[RequestPolicy | None, int] = None, 0
 
     def new_engine(self, policy: RequestPolicy = _FITS_ANY_KEY, **changes: Any) -> Engine:
         """Drivers assign the client's policy later, so that an unfit one fails call by call."""
         return self._new_engine(policy, dns_srv=self.dns_srv, **self.engine_options | changes)
+
+    def horizon_ms(self) -> int:
+        """The present policy's, which is worked out once."""
+        policy, horizon_ms = self._horizon
+        if policy is not self.policy:
+            policy = self.policy
+            self._horizon = policy, (horizon_ms := policy.calculate_horizon_ms())
+        return horizon_ms
 
     def find_servers(self) -> Lookup | Exception:
         """The blocking lookup. It never raises, which would end lookups for good."""

@@ -105,7 +105,9 @@ class Pool(SyncLink):
 
     def is_current(self) -> bool:
         """Once gevent has patched, the lanes' polls and locks would block its hub."""
-        return socket.socket is self._socket_class or self._has_calls()
+        if socket.socket is self._socket_class:
+            return True
+        return self._has_calls() or bool(self._lobby.callers)
 
     # Calls
 

@@ -47,7 +47,7 @@ def new_client(runtime, **options):
     if runtime == "gevent":
         importlib.import_module("gevent").get_hub().exception_stream = None
     kind = importlib.import_module(f"ratelimitly.{runtime}").Client
-    return kind(policy=default_request_policy(unit_ms=600), **options)
+    return kind(policy=default_request_policy(unit_ms=600), **{"dns_wait_ms": 30_000, **options})
 
 
 def known_endpoints():

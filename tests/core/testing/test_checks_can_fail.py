@@ -359,3 +359,42 @@ def test_a_replica_without_a_memory(monkeypatch, invariant, faults, requests):
         client = simulation.add_client()
         for _ in range(requests):
             client.submit(API)
+
+
+def test_a_delayed_first_send_moves_the_models_deadlines_too(rig):
+    assert rig.engine.send_delayed(rig.first, now_ms=100).not_after_ms == 160
+    assert rig.tick(119) == []
+    assert [send.kind for send in rig.tick(120)] == ["replay"]
+
+
+@pytest.mark.parametrize(
+    ("invariant", "change"), [("horizon", {"not_after_ms": 161}), ("one-request", {"data": b""})]
+)
+def test_a_delayed_send_that_is_too_late_or_another(invariant, change):
+    class Careless(Tampered):
+        def send_delayed(self, send, *, now_ms):
+            return replace(super().send_delayed(send, now_ms=now_ms), **change)
+
+    rig = Rig(Careless)
+    with breaks(invariant, "delayed"):
+        rig.engine.send_delayed(rig.first, now_ms=100)
+
+
+def test_a_recovery_is_followed_and_must_send_again(rig):
+    rig.reply(2, 1)
+    rig.engine.submit([API], now_ms=1)
+    rig.engine.recover({rig.handle}, now_ms=2)
+    assert [len(event.endpoints) for event in rig.events(2) if isinstance(event, Send)] == [3]
+    rig.engine.recover({rig.handle}, now_ms=3)
+    with breaks("resends", "should have been sent again"):
+        rig.events(3, without(Send))
+
+
+def test_checked_engines_can_share_servers_that_a_lookup_left_unresolved(rig):
+    sources = {"random_bytes": Random(1).randbytes, "unix_ms": lambda: 0}
+    other = CheckedEngine(KEY, shares_with=rig.engine, **sources)
+    rig.engine.set_endpoints(ENDPOINTS[2:], now_ms=0, unresolved=[ENDPOINTS[0].server_id])
+    other.submit([API], now_ms=0)
+    assert [len(send.endpoints) for send in other.events(now_ms=0)] == [2]
+    with pytest.raises(TypeError, match="another CheckedEngine"):
+        CheckedEngine(KEY, shares_with=Engine(KEY, **sources), **sources)
