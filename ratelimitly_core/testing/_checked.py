@@ -21,7 +21,8 @@ class CheckedEngine(Engine):
     """A drop-in `Engine` for tests, which raises `InvariantViolation` when a rule is broken.
 
     With `max_tick_delay_ms`, it also fails a driver that ticks later than that after a request's
-    round has ended. Call `assert_idle` at the end.
+    round has ended. Call `assert_idle` at the end. One from `Host.make_engine` also holds its
+    driver to what it sends and reads there.
     """
 
     def __init__(
@@ -78,26 +79,26 @@ class CheckedEngine(Engine):
         now_ms: float,
         timeout_ms: float | None = None,
     ) -> int:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         resources, guards = tuple(resources or ()), tuple(guards or ())
         handle = super().submit(resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms)
         self._monitor.submitted(handle, resources, guards, self.policy, timeout_ms)
         return handle
 
     def report(self, reports: Iterable[ServiceLatencyReport] | None, *, now_ms: float) -> int:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         return self._monitor.began(super().report(reports, now_ms=now_ms), "report")
 
     def warm_up(self, *, now_ms: float) -> int:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         return self._monitor.began(super().warm_up(now_ms=now_ms), "warm-up")
 
     def close(self, *, now_ms: float) -> int:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         return self._monitor.began(super().close(now_ms=now_ms), "close")
 
     def abort(self, *, now_ms: float) -> int:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         return self._monitor.aborted(super().abort(now_ms=now_ms))
 
     def cancel(self, handle: int) -> None:
@@ -105,12 +106,12 @@ class CheckedEngine(Engine):
         self._monitor.cancelled(handle)
 
     def receive_datagram(self, data: bytes, *, now_ms: float) -> bool:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         self._monitor.received(data)
         return super().receive_datagram(data, now_ms=now_ms)
 
     def tick(self, *, now_ms: float) -> None:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         self._monitor.ticked()
         super().tick(now_ms=now_ms)
 
@@ -121,29 +122,29 @@ class CheckedEngine(Engine):
         now_ms: float,
         unresolved: Collection[int] = (),
     ) -> None:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         endpoints = tuple(endpoints)
         super().set_endpoints(endpoints, now_ms=now_ms, unresolved=unresolved)
         self._monitor.known.update(endpoints, unresolved)
 
     def send_delayed(self, send: Send, *, now_ms: float) -> Send:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         replacement = super().send_delayed(send, now_ms=now_ms)
         self._monitor.send_delayed(send, replacement)
         return replacement
 
     def recover(self, handles: Collection[int], *, now_ms: float) -> None:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         super().recover(handles, now_ms=now_ms)
         self._monitor.recovered(handles)
 
     def send_failed(self, send: Send, endpoint: ServerEndpoint, *, now_ms: float) -> None:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         super().send_failed(send, endpoint, now_ms=now_ms)
         self._monitor.send_failed(send, endpoint)
 
     def events(self, *, now_ms: float) -> list[Event]:
-        self._monitor.observe_clock(now_ms)
+        self._monitor.observe_clock(now_ms, self.has_events)
         announced = self.has_events
         events = super().events(now_ms=now_ms)
         if events and not announced:

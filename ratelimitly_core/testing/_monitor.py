@@ -23,6 +23,7 @@ from ..engine import Complete, Event, Send
 from ..errors import ERROR_FOR_STATUS
 from ..limits import Guard, Limit
 from ..policy import RequestPolicy
+from ._conduct import Conduct
 from ._reference import Datagram, KnownPlaces, Outcome, Place, Reader, Rounds, place, read_reply
 from ._timeline import Timeline
 
@@ -57,12 +58,14 @@ class Monitor:
         self.server_names: dict[int, str] = {}
         self.known = KnownPlaces()
         self.source_failed = False
+        self.conduct: Conduct | None = None  # on a simulated host
         self.request_traces: set[bytes] = set()
         self._max_tick_delay_ms = require_number(
             "max_tick_delay_ms", max_tick_delay_ms, zero_allowed=True
         )
         self._reader = Reader(auth_info)
         self._now_ms = -inf
+        self._last_input_ms = inf  # by the host's clock
         self._closed = False
         self._nonces: set[bytes] = set()
         self._open: dict[int, _Call] = {}
@@ -74,19 +77,31 @@ class Monitor:
     def violation(self, invariant: str, detail: str) -> BaseException:
         return self.timeline._violation(invariant, detail)
 
+    @property
+    def has_calls(self) -> bool:
+        return not all(each.cancelled for each in self._open.values())
+
     def require_no_open_calls(self) -> None:
+        if self.conduct:
+            self.conduct.require_nothing_left()
         if handles := [f"#{each.handle}" for each in self._open.values() if not each.cancelled]:
             raise self.violation("completes-once", f"{', '.join(handles)} never completed")
 
     # Inputs
 
-    def observe_clock(self, now_ms: float) -> None:
+    def observe_clock(self, now_ms: float, has_events: bool) -> None:
         if now_ms < self._now_ms:
             raise self.violation(
                 "monotonic-clock", f"now_ms went back from {self._now_ms} to {now_ms}"
             )
         self._now_ms = now_ms
-        if (
+        if conduct := self.conduct:
+            conduct.input_at(now_ms)
+            conduct.require_on_time("a tick was", self._next_tick_ms())
+            if has_events and self.has_calls:
+                conduct.require_on_time("events were", self._last_input_ms)
+            self._last_input_ms = conduct.now_ms
+        elif (
             self._max_tick_delay_ms < inf
             and now_ms > self._next_tick_ms() + self._max_tick_delay_ms
         ):
@@ -121,6 +136,8 @@ class Monitor:
             heappush(self._ticks_due, (call.give_up_ms, handle))
 
     def aborted(self, handle: int) -> int:
+        if self.conduct:
+            self.conduct.excuse(None)
         for call in self._open.values():
             if call.kind == "request" and not call.cancelled:
                 if call.rounds:
@@ -129,6 +146,9 @@ class Monitor:
         return self.began(handle, "close")
 
     def cancelled(self, handle: int) -> None:
+        if self.conduct:
+            self.conduct.excuse([handle])
+            self._last_input_ms = self.conduct.now_ms
         call = self._open.get(handle)
         if call is None:
             return
@@ -145,6 +165,8 @@ class Monitor:
 
     def recovered(self, handles: Collection[int]) -> None:
         self._note("recovers from an interrupt")
+        if self.conduct:
+            self.conduct.excuse(None)
         for call in list(self._open.values()):
             if call.handle not in handles:
                 del self._open[call.handle]
@@ -156,6 +178,8 @@ class Monitor:
                 self._touch(call)
 
     def received(self, data: bytes) -> None:
+        if self.conduct:
+            self.conduct.passed_on(bytes(data))
         call = self._on_wire.get(bytes(data[12:28]))
         if not (call and call.rounds):
             return
@@ -169,6 +193,8 @@ class Monitor:
             self._note(f"drops a reply to #{call.handle}: {flaw}")
 
     def ticked(self) -> None:
+        if self.conduct:
+            self.conduct.ticked(self._now_ms, has_calls=self.has_calls)
         while self._next_tick_ms() <= self._now_ms:
             call = self._open[heappop(self._ticks_due)[1]]
             if call.rounds:
@@ -177,6 +203,8 @@ class Monitor:
             self._touch(call, must_complete=not call.rounds)
 
     def send_failed(self, send: Send, endpoint: ServerEndpoint) -> None:
+        if self.conduct:
+            self.conduct.send_failed(send, endpoint)
         call = self._open.get(send.handle)
         if call and call.rounds and send.kind == "request":
             call.rounds.first_send_failed(endpoint)
@@ -193,6 +221,8 @@ class Monitor:
             raise self.violation("horizon", f"the delayed #{send.handle} may leave too late")
         if replace(replacement, not_after_ms=send.not_after_ms) != send:
             raise self.violation("one-request", f"the delayed #{send.handle} is another datagram")
+        if self.conduct:
+            self.conduct.asked(replacement)
 
     def _touch(self, call: _Call, must_complete: bool = False) -> None:
         call.must_complete |= must_complete or bool(call.rounds and call.rounds.outcome)
@@ -222,6 +252,8 @@ class Monitor:
         for event in events:
             if isinstance(event, Send):
                 self._judge_send(event, touched.get(event.handle), sends_owed)
+                if self.conduct:
+                    self.conduct.asked(event)
             elif isinstance(event, Complete):
                 self._judge_completion(event, outage)
 
@@ -236,7 +268,7 @@ class Monitor:
 
     def judge_deadline(self, name: str, deadline_ms: float) -> None:
         if deadline_ms > max(self._now_ms, self._next_tick_ms()) or (
-            deadline_ms == inf and not all(each.cancelled for each in self._open.values())
+            deadline_ms == inf and self.has_calls
         ):
             raise self.violation(
                 "deadline", f"{name} is {deadline_ms}, too late for a call that is still waiting"

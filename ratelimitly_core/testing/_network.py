@@ -20,6 +20,7 @@ from ._faults import (
     Fault,
     Partition,
     Reorder,
+    Stall,
 )
 from ._reference import REQUEST, Reader, read_reply
 from ._scheduler import DATAGRAM, FAULT, Action, Scheduler
@@ -68,6 +69,8 @@ class Network:
         self.client_count = 0
         self.datagrams_sent = 0
         self.horizons_ms: dict[bytes, float] = {}
+        # Every stall that has begun, in order, with its start.
+        self.stalls: list[tuple[float, Episode]] = []
         self._random = random
         self._reader = Reader(servers.auth_info)
         self._episodes: list[Episode] = []
@@ -104,6 +107,8 @@ class Network:
 
     def _begin(self, episode: Episode) -> None:
         self._active.append(episode)
+        if isinstance(episode.fault, Stall):
+            self.stalls.append((self.scheduler.now_ms, episode))
         self.note("fault", f"{episode.fault!r} begins")
         episode.next_change = self.scheduler.at(episode.end_ms, FAULT, partial(self._end, episode))
         for node in self._crashed_by(episode):

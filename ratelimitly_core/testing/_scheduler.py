@@ -71,6 +71,14 @@ class Scheduler:
         finally:
             self._running = False
 
+    def run_inside(self, until_ms: float) -> None:
+        """As `run`, but also from within an action, which so takes time."""
+        was_running, self._running = self._running, False
+        try:
+            self.run(until_ms)
+        finally:
+            self._running = was_running
+
     def catch_up(self) -> None:
         if self.clock and not self._running and (clock_ms := self.clock()) > self.now_ms:
             self.run(clock_ms)

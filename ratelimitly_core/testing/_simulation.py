@@ -14,7 +14,7 @@ from ..server import Charge, Replica
 from ._checked import CheckedEngine
 from ._cluster import Cluster, Servers
 from ._faults import DnsChange, Fault, require_time
-from ._host import Host
+from ._host import Host, IcmpError
 from ._network import Network
 from ._scheduler import Follower, Scheduler
 from ._scripted import ScriptedClient
@@ -61,9 +61,13 @@ class Simulation:
         self._clients.append(ScriptedClient(host, host.make_engine(policy, **options)))
         return self._clients[-1]
 
-    def add_host(self) -> Host:
-        """A machine for a driver loop of your own."""
-        return Host(self._network, self._new_random())
+    def add_host(self, *, harsh: bool = False) -> Host:
+        """A machine for a driver loop of your own.
+
+        By the seed, a `harsh` one also stalls inside sends and reads, is flooded with oversized
+        datagrams, and raises ICMP errors.
+        """
+        return Host(self._network, self._new_random(), harsh)
 
     def inject(self, *faults: Fault) -> None:
         """Add faults. Their `after_ms` counts from now."""
@@ -82,9 +86,13 @@ class Simulation:
         self._scheduler.catch_up()
         self._network.heal(faults)
 
-    def run(self, for_ms: float | None = None) -> None:
-        """Let `for_ms` of virtual time pass, or run until nothing is left to happen."""
-        self._scheduler.run(inf if for_ms is None else self.now_ms + require_time("for_ms", for_ms))
+    def run(self, for_ms: float | None = None, *, until: Callable[[], object] = bool) -> None:
+        """Let `for_ms` of virtual time pass, or run until nothing is left to happen.
+
+        It ends sooner once `until()` is true.
+        """
+        end_ms = inf if for_ms is None else self.now_ms + require_time("for_ms", for_ms)
+        self._scheduler.run(end_ms, until)
 
     def follow(self, clock_ms: Callable[[], float], set_alarm: Callable[[float], None]) -> Follower:
         """Keep level with the virtual clock of an event loop, until the follower is closed."""
@@ -95,6 +103,10 @@ class Simulation:
         """Virtual time, from 0."""
         self._scheduler.catch_up()
         return self._scheduler.now_ms
+
+    @property
+    def seed(self) -> int:
+        return self._seed
 
     @property
     def timeline(self) -> Timeline:
@@ -143,6 +155,8 @@ class Simulation:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, IcmpError):
+            raise self._timeline._violation("icmp-is-loss", "an ICMP error ends the driver")
         if error is not None:
             self._timeline.attach(error)
             return

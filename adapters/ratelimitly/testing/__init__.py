@@ -1,4 +1,4 @@
-"""Clients on a simulated network. The trio one is in `ratelimitly.testing.trio`.
+"""Clients on a simulated network. The async ones are in the modules `asyncio` and `trio`.
 
 The simulation and its faults come from `ratelimitly_core.testing`.
 """

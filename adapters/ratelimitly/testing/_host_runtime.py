@@ -29,7 +29,7 @@ class _Socket:
         data = self._host.receive()
         if data is None:
             raise BlockingIOError
-        return data
+        return data[:size]
 
     def bind(self, address: tuple[str, int]) -> None:
         self._address = address

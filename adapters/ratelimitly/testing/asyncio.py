@@ -1,0 +1,108 @@
+"""The asyncio client on a simulated network, and a way to run asyncio in its virtual time."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ratelimitly_core import RequestPolicy
+from ratelimitly_core.testing import Host, Simulation
+
+from .._io.runtime import AsyncRuntime, Signal
+from .._runtimes.asyncio import AsyncioRuntime
+from ..asyncio import Client
+from ._host_runtime import OnHost, SimulatedBase
+from ._virtual_loop import VirtualLoop
+
+__all__ = ["SimulatedClient", "run"]
+
+_Result = TypeVar("_Result")
+
+
+def run(main: Coroutine[Any, Any, _Result], simulation: Simulation | None = None) -> _Result:
+    """As `asyncio.run`, in the time of `simulation`, or of a new one without faults.
+
+    The `random` module follows the simulation's seed meanwhile. An exception gets the timeline.
+    """
+    if not asyncio.iscoroutine(main):
+        raise TypeError(f"run takes a coroutine, as in run(main()), not {type(main).__name__}")
+    if not isinstance(simulation, Simulation | None):
+        main.close()
+        raise TypeError(f"simulation must be a Simulation, not {type(simulation).__name__}")
+    followed = simulation or Simulation()
+    random_state = random.getstate()
+    try:
+        random.seed(followed.seed)
+        with asyncio.Runner(loop_factory=lambda: VirtualLoop(followed)) as runner:
+            return runner.run(main)
+    except Exception as error:
+        followed.timeline.attach(error)
+        raise
+    finally:
+        random.setstate(random_state)
+
+
+def _running_simulation() -> Simulation | None:
+    with suppress(RuntimeError):
+        if isinstance(loop := asyncio.get_running_loop(), VirtualLoop):
+            return loop.simulation
+    return None
+
+
+class _SimulatedAsyncioRuntime(OnHost, AsyncRuntime):
+    """A real asyncio runtime does the waiting."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._asyncio = AsyncioRuntime()
+
+    def new_signal(self) -> Signal:
+        return self._asyncio.new_signal()
+
+    def wait(self, signal: Any, seconds: float | None) -> Awaitable[None]:
+        return self._asyncio.wait(signal, seconds)
+
+    async def before_call(self) -> None:
+        while (stalled_ms := self.host.resumes_ms - self.host.now_ms) > 0:
+            resumed = self._asyncio.new_signal()
+            self.host.call_at(self.host.now_ms + stalled_ms, resumed.set)
+            await self.wait(resumed, None)
+
+    def yield_to_others(self) -> Awaitable[None]:
+        return self._asyncio.yield_to_others()
+
+    def is_current(self) -> bool:
+        return self._asyncio.is_current()
+
+    def is_running(self) -> bool:
+        return self._asyncio.is_running()
+
+
+class SimulatedClient(SimulatedBase, Client):
+    """The asyncio client, for code under `run`. It joins that run's simulation by default."""
+
+    def __init__(
+        self,
+        simulation: Simulation | None = None,
+        policy: RequestPolicy | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are those of any client."""
+        super().__init__(
+            _running_simulation() if simulation is None else simulation, policy, **options
+        )
+
+    async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._explain(error)
+        await super().__aexit__(error_type, error, traceback)
+        if error is None:
+            self._assert_idle()
+
+    def new_runtime(self) -> AsyncRuntime:
+        if _running_simulation() is not self._simulation:
+            raise RuntimeError(
+                "this loop doesn't follow the client's simulation: start it with "
+                "ratelimitly.testing.asyncio.run(main(), client.simulation)"
+            )
+        return _SimulatedAsyncioRuntime(self._host)

@@ -1,0 +1,41 @@
+"""The driver check catches each broken driver, and blames no correct one."""
+
+from functools import partial
+from math import inf
+
+import pytest
+
+from ratelimitly_core.testing import Drop, InvariantViolation, Simulation, Stall
+
+from .drivers import BROKEN, CORRECT, Correct, Oversleeps, drive, search
+
+
+@pytest.mark.parametrize("driver", BROKEN, ids=lambda driver: driver.__name__)
+def test_a_broken_driver_is_caught_within_100_examples(driver):
+    with pytest.raises(InvariantViolation) as caught:
+        search(partial(drive, driver), max_examples=100, report_multiple_bugs=False)
+    assert caught.value.invariant == BROKEN[driver]
+    assert caught.value.__notes__[0].startswith("Timeline:")
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_driver_passes(name):
+    search(CORRECT[name])
+
+
+def test_a_stall_excuses_only_its_own_host_and_only_while_it_lasts():
+    def run(driver, *stalls):
+        driver(Simulation(faults=[Drop(), *stalls]).add_host()).run()
+
+    run(Correct, Stall(after_ms=10, for_ms=15), Stall(after_ms=24, for_ms=90))
+    for stall in (Stall(after_ms=10, for_ms=99, client=1), Stall(after_ms=10, for_ms=11)):
+        with pytest.raises(InvariantViolation, match="ticks-on-time: a tick was due at 20 ms"):
+            run(Oversleeps, stall)
+
+
+@pytest.mark.parametrize("slack_ms", [5, inf])
+def test_a_coarse_timer_can_be_allowed_for(slack_ms):
+    driver = Oversleeps(host := Simulation(faults=[Drop()]).add_host())
+    driver.engine = host.make_engine(max_tick_delay_ms=slack_ms)
+    driver.run()
+    assert driver.outcomes[0].result is None
