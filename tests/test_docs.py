@@ -47,6 +47,14 @@ def test_the_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_readmes_first_program_needs_no_key_and_no_server():
+    done = subprocess.run(
+        [sys.executable, "-c", blocks_of(PAGES[0])[0]], capture_output=True, text=True
+    )
+    assert "RATELIMITLY_AUTH_KEY" not in os.environ
+    assert done.returncode == 0 and done.stdout.startswith("granted"), done.stderr
+
+
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:

@@ -1,4 +1,4 @@
-"""Fixtures for users' tests. Every pytest run loads this, so the imports wait until needed."""
+"""Help for users' tests. Every pytest run loads this, so the imports wait until needed."""
 
 from __future__ import annotations
 
@@ -9,15 +9,59 @@ import pytest
 
 from ratelimitly_core import default_request_policy
 
+from ._environment import KEY_VARIABLE, MEMORY
+
 if TYPE_CHECKING:
     from .blocking import Client
     from .local import LocalCluster
 
 # A busy CI machine often stalls for longer than the default horizon of 60 ms.
 _PATIENT_UNIT_MS = 500
+_SETTING = "ratelimitly_memory"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        _SETTING,
+        f"Point RateLimitly clients at {MEMORY}, and reset that before each test",
+        type="bool",
+        default=False,
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before any conftest.py, which may import the application."""
+    _use_memory_if_asked(early_config)
+
+
+def _use_memory_if_asked(config: pytest.Config) -> None:
+    if config.getini(_SETTING) and not config.pluginmanager.has_plugin(_SETTING):
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setenv(KEY_VARIABLE, MEMORY)
+        config.pluginmanager.register(_InMemory(), _SETTING)
+
+
+class _InMemory:
+    def __init__(self) -> None:
+        from ._memory.store import STORE
+
+        self._store = STORE
+        # The header says it. In the log it would turn up in whichever test came first.
+        STORE.announce(lambda notice: None)
+
+    def pytest_report_header(self) -> str:
+        return f"ratelimitly: {KEY_VARIABLE}={MEMORY}, reset before each test"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """Before the test's fixtures, which may spend tokens for it."""
+        self._store.reset()
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _use_memory_if_asked(config)  # for a plugin that a conftest.py has loaded
     config.addinivalue_line(
         "markers", "ratelimitly(**options): LocalCluster arguments for ratelimitly_cluster"
     )
@@ -25,7 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def ratelimitly_cluster(request: pytest.FixtureRequest) -> Iterator[LocalCluster]:
-    """A fresh, running LocalCluster. The environment points every new client at it."""
+    """A fresh, running LocalCluster. The environment points clients made from now on at it."""
     from .local import LocalCluster
 
     marker = request.node.get_closest_marker("ratelimitly") or pytest.mark.ratelimitly.mark

@@ -295,3 +295,20 @@ cluster.replicas[0].restart()
 print(cluster.replicas[0].running)
 """
     assert run_script(script) == ["refused", "True"]  # and an open cluster doesn't hold up exit
+
+
+def test_reset_empties_the_buckets_and_keeps_what_clients_know():
+    from ratelimitly.blocking import Client
+
+    once = Limit("once", "1/hour")
+    with LocalCluster(record_charges=True) as cluster:
+        known = cluster.endpoints, cluster.environ
+        options = {"policy": default_request_policy(600), "dns_server": cluster.dns_server}
+        with Client(cluster.auth_key, **options) as client:
+            assert client.check(once) and not client.check(once)
+            cluster.reset()
+            assert client.check(once)
+            assert client.statistics().replays == 0
+        assert (cluster.endpoints, cluster.environ) == known
+        oldest = cluster.replicas[0]
+        assert (len(oldest.charges), oldest.statistics().denied) == (1, 0)

@@ -9,7 +9,7 @@ import click
 
 from ratelimitly_core import Limit, NoDecision, default_request_policy, parse_auth_key
 
-from .._environment import UNIT_VARIABLE, unit_ms_from_environment
+from .._environment import UNIT_VARIABLE, names_memory, unit_ms_from_environment
 from ._common import Misuse, as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
 
 if TYPE_CHECKING:
@@ -77,7 +77,9 @@ def check(
         else:
             auth_key = read_key(key_file)
         unit_ms = unit_ms or unit_ms_from_environment()
-        if unit_ms is None:
+        if unit_ms is None and names_memory(auth_key):
+            unit_ms = _PATIENT_UNIT_MS
+        elif unit_ms is None:
             # Loopback loses nothing, so there a long unit costs nothing and rides out stalls.
             longest_ms = parse_auth_key(auth_key).dedup_ttl_ms_max // _UNITS_IN_HORIZON
             unit_ms = longest_ms if local else min(longest_ms, _PATIENT_UNIT_MS)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ratelimitly_core import InvalidKey, RequestPolicy, ServerEndpoint, parse_auth_key
 
-from .._environment import DNS_SERVER_VARIABLE
+from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory
 from .._io.dns import NO_ANSWER, LookupFailed, look_up
 from ._common import read_key
 from ._diagnosis import (
@@ -66,7 +66,12 @@ def examine(
     timeout_s: float,
 ) -> Examination:
     try:
-        auth_info = parse_auth_key(read_key(key_file))
+        text = read_key(key_file)
+        if names_memory(text):
+            detail = f"{MEMORY} keeps limits inside each process: there is no server to examine"
+            fix = f"To share limits between processes, set {KEY_VARIABLE} to an API key."
+            return Examination([Finding("key", "warning", detail, fix)])
+        auth_info = parse_auth_key(text)
     except InvalidKey as error:
         return Examination([Finding("key", "error", "there is no usable key", str(error))])
 

@@ -10,7 +10,7 @@ import click
 
 from ratelimitly_core import parse_auth_key
 
-from .._environment import KEY_VARIABLE
+from .._environment import KEY_VARIABLE, MEMORY, names_memory
 from ._common import (
     Misuse,
     as_misuse,
@@ -37,7 +37,10 @@ def inspect(key_file: str | None, as_json: bool) -> None:
     if key_file is None and KEY_VARIABLE not in os.environ and not sys.stdin.isatty():
         key_file = "-"
     with as_misuse():
-        auth_info = parse_auth_key(read_key(key_file))
+        text = read_key(key_file)
+        if names_memory(text):
+            raise Misuse(f"{MEMORY} chooses the in-process store, which has no key to inspect.")
+        auth_info = parse_auth_key(text)
     fields = asdict(auth_info) | {"default_dns_srv": auth_info.default_dns_srv}
     del fields["secret"]
     if as_json:

@@ -4,11 +4,11 @@ import ipaddress
 import time
 from typing import Literal, Self
 
-from ratelimitly_core import ServerEndpoint, encode_auth_key, parse_auth_key
+from ratelimitly_core import InvalidKey, ServerEndpoint, encode_auth_key, parse_auth_key
 from ratelimitly_core._checks import U16_MAX, require_int
 from ratelimitly_core.engine import MAX_ENDPOINTS
 
-from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE
+from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory
 from ._keys import new_auth_key
 from ._loop import Loop
 from ._replica import LocalReplica, Site
@@ -46,6 +46,11 @@ class LocalCluster:
         self._ports = range(port, port + replicas) if port else [0] * replicas
         self._dns_port = require_int("dns_port", dns_port, 0, U16_MAX)
         try:
+            if names_memory(auth_key):
+                raise InvalidKey(
+                    f"{MEMORY} needs no cluster, and other processes can't reach it. Leave the "
+                    "key out to have one made."
+                )
             auth_info = parse_auth_key(
                 new_auth_key(auth_type or "aes") if auth_key is None else auth_key
             )
@@ -87,6 +92,14 @@ class LocalCluster:
         self._dns_port = responder.port
         return self
 
+    def reset(self) -> None:
+        """Empty every replica's buckets, trackers, statistics and charges.
+
+        The key, the ports, the ids and any faults stay, so clients go on without a new lookup.
+        """
+        self._require_started()
+        self._loop.call(self._empty_replicas)
+
     def close(self) -> None:
         """End the thread and free every port. Statistics and charges stay readable."""
         self._loop.close()
@@ -127,6 +140,10 @@ class LocalCluster:
     def __repr__(self) -> str:
         state = f"DNS at {self.dns_server}" if self._loop.running else "not running"
         return f"<LocalCluster of {self._replica_count}, {state}>"
+
+    def _empty_replicas(self) -> None:
+        for replica in self._replicas:
+            replica._empty()
 
     def _require_started(self) -> None:
         if not self._replicas:

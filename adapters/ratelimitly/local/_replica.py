@@ -135,12 +135,7 @@ class LocalReplica:
         self._listed = True
         self._dns_fault = NO_FAULT
         server_id = site.next_server_id()
-        self._model = Replica(
-            site.auth_info,
-            server_id,
-            random_bytes=os.urandom,
-            on_charge=self._charges.append if site.record_charges else None,
-        )
+        self._model = self._new_model(server_id)
         # Both suffixes are reserved, and `localhost` suits clients that ignore our address records.
         # But nobody asks DNS for a name under it, so no fault there would be felt.
         on_localhost = site.host == "127.0.0.1" and not site.dns_faults
@@ -153,6 +148,20 @@ class LocalReplica:
             site.dns_ttl_ms,
         )
         site.loop.add_reader(sock, partial(self._serve_datagram, sock), rank=server_id)
+
+    def _new_model(self, server_id: int) -> Replica:
+        return Replica(
+            self._site.auth_info,
+            server_id,
+            random_bytes=os.urandom,
+            on_charge=self._charges.append if self._site.record_charges else None,
+        )
+
+    def _empty(self) -> None:
+        model = self._new_model(self.server_id)
+        model.keep_port = self._model.keep_port
+        self._model = model
+        self._charges.clear()
 
     def _stop(self, unlist: bool) -> None:
         self._listed = not unlist

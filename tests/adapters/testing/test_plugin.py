@@ -1,5 +1,9 @@
+import os
+import shutil
 import subprocess
 import sys
+
+from tests.support.programs import ROOT
 
 USERS_TESTS = """
 import os
@@ -44,3 +48,43 @@ def test_loading_the_plugin_loads_no_client():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     heavy = {"cryptography", "dns", "hypothesis", "ratelimitly._io.driver", "ratelimitly.local"}
     assert "pytest" in loaded and not heavy & loaded
+
+
+def run_pytest(folder, *arguments, **variables):
+    command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", *arguments]
+    run = subprocess.run(
+        command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
+    return run.stdout + run.stderr
+
+
+EVERY_ORDER = """
+from itertools import permutations
+
+import app  # as a conftest.py often does
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        type(item).from_parent(item.parent, name=item.name)
+        for order in permutations(items)
+        for item in order
+    ]
+"""
+
+
+def test_the_example_project_passes_in_every_order(tmp_path):
+    project = shutil.copytree(ROOT / "docs" / "examples" / "fastapi_project", tmp_path / "project")
+    (project / "conftest.py").write_text(EVERY_ORDER)
+    printed = run_pytest(project, RATELIMITLY_AUTH_KEY="a key from the developer's shell")
+    assert "18 passed" in printed and "reset before each test" in printed, printed
+
+
+def test_without_the_setting_nothing_changes(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import os, sys\n"
+        "def test_it():\n"
+        "    assert os.environ['RATELIMITLY_AUTH_KEY'] == 'mine'\n"
+        "    assert 'ratelimitly._memory' not in sys.modules\n"
+    )
+    assert "1 passed" in run_pytest(tmp_path, RATELIMITLY_AUTH_KEY="mine")

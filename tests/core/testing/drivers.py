@@ -203,9 +203,9 @@ def drive_the_scripted_client(simulation):
         client.submit(API, after_ms=30)
 
 
-def drive_our_own(simulation):
+def drive_our_own(simulation, harsh=False):
     with simulation, SimulatedClient(simulation) as client:
-        client._host.harsh = True
+        client._host.harsh = harsh
         for _ in range(2):
             with suppress(NoDecision):
                 client.check(API)
@@ -217,7 +217,6 @@ def drive_our_own_on_asyncio(simulation):
 
     async def main():
         async with simulated_asyncio.SimulatedClient() as client:
-            client._host.harsh = True
             await asyncio.gather(client.check(API), client.check(API), return_exceptions=True)
 
     with simulation:
@@ -229,6 +228,7 @@ CORRECT = {
     "rounding": partial(drive, RoundsItsTimerUp),
     "scripted": drive_the_scripted_client,
     "ours": drive_our_own,
+    "ours-harsh": partial(drive_our_own, harsh=True),
     "ours-on-asyncio": drive_our_own_on_asyncio,
 }
 
