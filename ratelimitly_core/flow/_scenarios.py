@@ -1,9 +1,12 @@
 """What the tester puts a strategy through."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, get_args
 
 from . import _checks
+
+Server = Literal["pipeline", "message-slots", "request-slots"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +31,12 @@ class ScriptedRequest:
 class Phase:
     """A stretch of time in which the destination and the load stay the same.
 
-    The destination serves `capacity` messages a second (0 is an outage), and answers
-    `latency_ms`, give or take a tenth, after it has served a batch. `loss` is the share of
-    messages that fail whatever the load, and `hang` the share of requests that get no answer.
+    The destination serves `capacity` messages a second (0 is an outage), and takes `latency_ms`
+    on average, give or take the share `jitter`. A `tail` multiplies that by a log-normal factor
+    with this sigma: at 1, the 99th percentile is ten times the median.
+
+    Whatever the load, `loss` is the share of messages that fail, `errors` the share of requests
+    that fail whole, and `hang` the share that get no answer and cost the destination nothing.
     `demand` is the messages a second that the writers have to send; `None` is no end of them.
     """
 
@@ -40,13 +46,17 @@ class Phase:
     loss: float = 0
     hang: float = 0
     demand: float | None = None
+    errors: float = 0
+    jitter: float = 0.1
+    tail: float = 0
 
     def __post_init__(self) -> None:
         _checks.positive("duration_ms", self.duration_ms)
         _checks.not_negative("capacity", self.capacity)
         _checks.positive("latency_ms", self.latency_ms)
-        _checks.share("loss", self.loss)
-        _checks.share("hang", self.hang)
+        for name in ("loss", "hang", "errors", "jitter"):
+            _checks.share(name, getattr(self, name))
+        _checks.in_order("tail", _checks.not_negative("tail", self.tail), "the longest tail", 10)
         if self.demand is not None:
             _checks.not_negative("demand", self.demand)
 
@@ -58,7 +68,14 @@ class Phase:
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    """A destination that refuses the messages that don't fit its queue, and its writers.
+    """A destination whose queue holds `queue_size` messages, and its writers.
+
+    | `server`        | how it works                                                            |
+    | `pipeline`      | serves messages in turn, answers a latency later, refuses the overflow  |
+    | `message-slots` | a message holds a slot for a latency; refuses whole batches, quickly    |
+    | `request-slots` | the same, but any batch takes as much room as one of `max_batch_size`   |
+
+    There are as many slots as give the phase's capacity.
 
     Each writer has its own strategy, and sends failed messages again at once.
     """
@@ -71,6 +88,7 @@ class Scenario:
     max_batch_size: int = 100
     max_in_flight_requests: int = 50
     request_timeout_ms: float = 1_000
+    server: Server = "pipeline"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "phases", tuple(self.phases))
@@ -81,13 +99,18 @@ class Scenario:
         for name in ("queue_size", "writers", "max_batch_size", "max_in_flight_requests"):
             _checks.integer(name, getattr(self, name))
         _checks.positive("request_timeout_ms", self.request_timeout_ms)
+        if self.server not in get_args(Server):
+            raise ValueError(
+                f"server must be one of {', '.join(get_args(Server))}, not {self.server!r}"
+            )
 
 
 def built_in_scenarios(*, capacity: float = 2_000, latency_ms: float = 50) -> dict[str, Scenario]:
     """The standard scenarios by name, for a destination of this capacity and base latency.
 
     Each lasts 1,200 base latencies, a minute by default. The destination's queue holds as much
-    as it serves in one base latency, and the writers can send at least four times that at once.
+    as it serves in one base latency, but for `shallow-queue` and `few-requests`. The writers can
+    send at least four times as much at once.
     """
     _checks.positive("capacity", capacity)
     _checks.positive("latency_ms", latency_ms)
@@ -121,6 +144,15 @@ def built_in_scenarios(*, capacity: float = 2_000, latency_ms: float = 50) -> di
             request_timeout_ms=20 * latency_ms,
         )
 
+    def with_slots(name: str, room: int = queue_size, **changes: float) -> Scenario:
+        steady = scenario(name, replace(phase(12), **changes))
+        return replace(steady, server="message-slots", queue_size=room)
+
+    def with_few_slots() -> Scenario:
+        batch = math.ceil(queue_size / 5)
+        steady = with_slots("few-requests", room=batch)
+        return replace(steady, server="request-slots", max_batch_size=batch)
+
     scenarios = (
         scenario("steady", phase(12)),
         scenario("capacity-step", phase(4), phase(4, speed=0.25), phase(4)),
@@ -130,5 +162,12 @@ def built_in_scenarios(*, capacity: float = 2_000, latency_ms: float = 50) -> di
         scenario("latency-doubling", phase(4), phase(8, slowness=2)),
         scenario("idle-then-burst", phase(8, demand=capacity / 50), phase(4)),
         scenario("several-writers", phase(12), writers=4),
+        with_slots("whole-batches"),
+        with_slots("shallow-queue", room=math.ceil(queue_size / 10)),
+        with_slots("steady-hangs", hang=0.05),
+        with_slots("random-errors", errors=0.05),
+        with_slots("noisy-latency", jitter=0.6),
+        with_slots("long-tail", tail=1),
+        with_few_slots(),
     )
     return {each.name: each for each in scenarios}

@@ -11,7 +11,7 @@ from random import Random
 
 from . import _checks
 from ._composition import innermost
-from ._destination import Answer, Destination
+from ._destination import Answer, destination_for
 from ._in_flight import wake_time
 from ._interfaces import (
     POLL_MS,
@@ -144,7 +144,7 @@ class _ScenarioRun:
     ) -> None:
         self._scenario = scenario
         self._seed = seed
-        self._destination = Destination(scenario, Random(seed))
+        self._destination = destination_for(scenario, Random(seed))
         self._writers = [_Writer(strategy) for strategy in strategies]
         self._clock = _Clock()
         self._attempts = 0

@@ -40,7 +40,8 @@ _HEADINGS = ("scenario", "strategy", "goodput", "attempts", "queue ms", "to 90%"
     multiple=True,
     metavar="NAME",
     help="steady, capacity-step, outage, hung-requests, random-loss, latency-doubling, "
-    "idle-then-burst or several-writers. Repeatable.  [default: all]",
+    "idle-then-burst, several-writers, whole-batches, shallow-queue, steady-hangs, random-errors, "
+    "noisy-latency, long-tail or few-requests. Repeatable.  [default: all]",
 )
 @click.option(
     "--capacity",

@@ -22,6 +22,16 @@ def run(scenario):
     return RateLimitingStrategyTester(GradientRateLimitingStrategy).run(scenario)
 
 
+SLOTTED = [name for name, each in flow.built_in_scenarios().items() if each.server != "pipeline"]
+
+
+@pytest.mark.parametrize("name", [*SLOTTED, "hung-requests"])
+def test_holds_up_on_harder_destinations(name):
+    report = run(name)
+    assert 0.85 <= report.goodput_share <= 1
+    assert report.attempts_per_delivery <= 1.2
+
+
 def test_keeps_a_deep_queue_short():
     report = run(dataclasses.replace(flow.built_in_scenarios()["steady"], queue_size=10**6))
     assert report.goodput_share > 0.9
@@ -95,3 +105,24 @@ def test_failures_during_a_probe_still_cut_the_limit():
     for _ in range(4):
         round_trip(strategy, 6, now_ms := now_ms + 10, failed=6)
     assert strategy.limit < probing
+
+
+def test_one_refusal_is_no_overload_but_two_in_a_row_cut_to_what_was_accepted():
+    strategy = GradientRateLimitingStrategy(initial_limit=80)
+    for _ in range(8):
+        start(strategy, 10)
+    finish(strategy, 10, 5, failed=10, started_ms=0)
+    assert strategy.limit == 80
+    finish(strategy, 10, 5, failed=10, started_ms=0)
+    assert strategy.limit == 60
+
+
+def test_a_hung_request_makes_way_only_once_later_ones_have_succeeded():
+    strategy = GradientRateLimitingStrategy(initial_limit=8, ceiling=8)
+    start(strategy, 4)
+    assert blocks(strategy, 5, now_ms=10**6)
+    for step in range(10):
+        round_trip(strategy, 1, 10 * step, latency_ms=10)
+    assert not blocks(strategy, 8)
+    finish(strategy, 4, 1000, failed=4, started_ms=0)
+    assert (strategy.limit, blocks(strategy, 8), blocks(strategy, 9)) == (8, False, True)

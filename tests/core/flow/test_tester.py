@@ -1,3 +1,5 @@
+import statistics
+
 import pytest
 
 from ratelimitly_core import flow
@@ -40,6 +42,45 @@ def test_a_full_queue_refuses_messages():
     assert report.attempts_per_delivery > 3
     assert report.queue_delay_p99_ms <= 50
     assert report.timeline[-1].limit == 500
+
+
+@pytest.mark.parametrize(("window", "share", "delay_ms"), [(50, 0.5, 0), (300, 0.99, 200)])
+def test_slots_follow_littles_law(window, share, delay_ms):
+    report = run(fixed_window(window), server="message-slots")
+    assert report.goodput_share == pytest.approx(share, abs=0.01)
+    assert report.queue_delay_p50_ms == pytest.approx(delay_ms, abs=5)
+
+
+def test_slots_refuse_a_batch_whole():
+    options = {"server": "message-slots", "queue_size": 5, "max_in_flight_requests": 2}
+    report = run(fixed_window(120), max_batch_size=60, **options)  # there is room for 105
+    assert report.goodput_share == pytest.approx(0.6, abs=0.05)
+    assert report.delivered % 60 == 0
+    assert report.attempts_per_delivery > 5
+
+
+def test_request_slots_are_wasted_on_small_batches():
+    report = run(lambda: flow.TokenBucketRateLimitingStrategy(1, 200), server="request-slots")
+    assert report.goodput_share == pytest.approx(0.1, abs=0.005)
+
+
+@pytest.mark.parametrize(("noise", "spread"), [({"jitter": 0.6}, 1.6), ({"tail": 1}, 10)])
+def test_noise_spreads_latency_and_keeps_its_mean(noise, spread):
+    latencies = []
+
+    class Recording(flow.NoOpRateLimitingStrategy):
+        def register_completed_request(self, result, now_ms):
+            latencies.append(result.latency_ms(now_ms))
+
+    run(Recording, noise | {"capacity": 10**6}, server="message-slots", request_timeout_ms=10**4)
+    cuts = statistics.quantiles(latencies, n=100)
+    assert cuts[98] / cuts[49] == pytest.approx(spread, rel=0.15)
+    assert statistics.fmean(latencies) == pytest.approx(100, rel=0.07)
+
+
+def test_errors_cost_attempts():
+    report = run(fixed_window(100), {"errors": 0.2}, server="message-slots")
+    assert report.attempts_per_delivery == pytest.approx(1.25, 0.04)
 
 
 def test_a_token_bucket_is_woken_by_time_alone():
@@ -95,7 +136,7 @@ def test_a_seed_replays():
 def test_built_in_scenarios_run_by_name():
     tester = RateLimitingStrategyTester(lambda: flow.strategy_for_environment("staging"))
     assert tester.run("idle-then-burst").scenario == "idle-then-burst"
-    assert len(flow.built_in_scenarios()) == 8
+    assert len(flow.built_in_scenarios()) == 15
     with pytest.raises(ValueError, match="steady, capacity-step"):
         tester.run("stedy")
 

@@ -112,10 +112,11 @@ CASES = [
     ),
     (flow.RetryLater, {}, {"retry_after": [True, [120]]}),
     (flow.Phase, PHASE, {"duration_ms": DURATION, "capacity": [-1], "loss": [2], "demand": [-1]}),
+    (flow.Phase, PHASE, {"errors": [5], "jitter": [60], "tail": [-1, 1000, math.nan]}),
     (
         flow.Scenario,
         {"name": "x", "phases": [flow.Phase(**PHASE)], "queue_size": 1},
-        {"phases": [[], [1]], "queue_size": COUNT, "writers": COUNT},
+        {"phases": [[], [1]], "queue_size": COUNT, "writers": COUNT, "server": ["slots", None]},
     ),
     (flow.ScriptedRequest, {"size": 1, "latency_ms": 0}, {"size": COUNT, "failures": [2]}),
     (
