@@ -1,4 +1,4 @@
-"""A flow-control strategy in front of a client. The strategies are in `ratelimitly_core.flow`."""
+"""A strategy in front of a call or a client. `ratelimitly_core.flow` has the strategies."""
 
 from types import SimpleNamespace
 from typing import Any, Literal, Self
@@ -18,9 +18,18 @@ from ._client.asynchronous import AsyncMethods
 from ._client.interceptors import Outcome, Passage
 from ._client.interfaces import AsyncClient, SyncClient
 from ._client.sync import SyncMethods
+from ._gate.gates import AsyncGate, Gate
 from ._gate.shared import SharedGate
+from ._gate.slots import AsyncSlot, Slot
 
-__all__ = ["AsyncFlowControlledClient", "FlowControlledClient"]
+__all__ = [
+    "AsyncFlowControlledClient",
+    "AsyncGate",
+    "AsyncSlot",
+    "FlowControlledClient",
+    "Gate",
+    "Slot",
+]
 
 _SILENCE = (RCLIENT_ERR_TIMEOUT, RCLIENT_ERR_IO, RCLIENT_ERR_DNS)
 

@@ -17,11 +17,13 @@ from .._checks import require_int, require_number
 from ..engine import is_interrupt
 from ..errors import HeldBack
 from . import _checks
-from ._composition import end_wait
+from ._composition import end_wait, innermost
 from ._in_flight import wake_time
-from ._interfaces import BasicRateLimitingStrategy, RequestInfo, ResultInfo
+from ._interfaces import BasicRateLimitingStrategy, RateLimitingStrategy, RequestInfo, ResultInfo
 from ._notices import Notice, collecting, take
 from ._polling import checked_strategy
+
+_NOBODY = object()
 
 
 class StrategyGate:
@@ -34,6 +36,8 @@ class StrategyGate:
 
     def __init__(self, strategy: BasicRateLimitingStrategy, *, max_queued: int = 65_536) -> None:
         self._strategy = checked_strategy("strategy", strategy)
+        self._as_given = strategy  # told directly, with no wrapper for an interrupt to land in
+        self._is_polled = any(map(_names_no_time, innermost(strategy)))
         self._max_queued = require_int("max_queued", max_queued, 0)
         self._notices: list[Notice] = []
         self._request = collecting(self._notices, RequestInfo(1))
@@ -78,7 +82,7 @@ class StrategyGate:
         if call in self._started_ms:
             return None
 
-        deadline_ms, ready_ms = self._line[call], inf
+        deadline_ms = self._line[call]
         if is_new and len(self._line) > self._max_queued:
             refusal = (
                 f"the gate's line is full, with {self._max_queued:,} calls waiting: "
@@ -86,10 +90,10 @@ class StrategyGate:
             )
         elif now_ms >= deadline_ms:
             refusal = f"the gate gave no slot within the timeout: {self._obstacle(now_ms)}"
-        elif call != self._first() or (ready_ms := self._ready_ms(now_ms)) < inf:
-            return min(deadline_ms, ready_ms)
-        elif any(map(self._can_end, self._started_ms)):
+        elif call != self._first():
             return deadline_ms
+        elif not self._is_deadlocked(ready_ms := self._ready_ms(now_ms), now_ms):
+            return min(deadline_ms, ready_ms)
         else:
             refusal = (
                 "every slot of the gate belongs to a caller that waits for a second one, so none "
@@ -125,6 +129,10 @@ class StrategyGate:
         """Give no slot for that long. It never shortens an earlier hold."""
         until_ms = _checks.number("now_ms", now_ms) + _checks.not_negative("for_ms", for_ms)
         self._held_until_ms = max(self._held_until_ms, until_ms)
+
+    def is_held(self, *, now_ms: float) -> bool:
+        """Whether a `hold` is in force."""
+        return now_ms < self._held_until_ms
 
     def restart(self, call: Hashable, *, now_ms: float) -> None:
         """Measure the latency of `call` from now, since it has only waited in its slot so far."""
@@ -183,16 +191,23 @@ class StrategyGate:
         return len(self._line) < waiting
 
     def _ready_ms(self, now_ms: float) -> float:
-        if now_ms < self._held_until_ms:
+        if self.is_held(now_ms=now_ms):
             return self._held_until_ms
         return wake_time(self._strategy, self._request, len(self._started_ms), now_ms)
+
+    def _is_deadlocked(self, ready_ms: float, now_ms: float) -> bool:
+        # A strategy that is only polled may be waiting for a completion, for all that we know.
+        time_will_do = self.is_held(now_ms=now_ms) or (ready_ms < inf and not self._is_polled)
+        if time_will_do or not self._started_ms:
+            return False
+        return not any(map(self._can_end, self._started_ms))
 
     def _can_end(self, call: Hashable) -> bool:
         nest = self._calls_of.get(self._caller_of.get(call))
         return not nest or nest[-1] not in self._line
 
     def _obstacle(self, now_ms: float) -> str:
-        if now_ms < self._held_until_ms:
+        if self.is_held(now_ms=now_ms):
             return f"a Retry-After holds it for {(self._held_until_ms - now_ms) / 1000:.3g} s more"
         return (
             f"its strategy blocks, with {len(self._started_ms):,} in flight "
@@ -202,8 +217,8 @@ class StrategyGate:
     # The strategy
 
     def _start(self, call: Hashable, now_ms: float) -> bool:
-        strategy, started_ms = self._strategy, self._started_ms
-        if now_ms < self._held_until_ms or strategy.should_block(self._request, now_ms):
+        strategy, started_ms = self._as_given, self._started_ms
+        if self.is_held(now_ms=now_ms) or strategy.should_block(self._request, now_ms):
             return False
         try:
             # One statement, so that the gate and the strategy learn of the call together.
@@ -224,7 +239,7 @@ class StrategyGate:
         collecting(self._notices, result)
         try:
             del self._started_ms[call]
-            self._strategy.register_completed_request(result, now_ms)
+            self._as_given.register_completed_request(result, now_ms)
         except BaseException as error:
             if is_interrupt(error):
                 self._started_ms[call] = started_ms
@@ -235,4 +250,6 @@ class StrategyGate:
                 raise
 
 
-_NOBODY = object()
+def _names_no_time(strategy: BasicRateLimitingStrategy) -> bool:
+    method = getattr(strategy, "ready_at_ms", None)
+    return method is None or getattr(method, "__func__", None) is RateLimitingStrategy.ready_at_ms

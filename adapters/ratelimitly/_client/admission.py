@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Self, TypeVar
 
 from ratelimitly_core import Decision, Denied, Guard, Limit
 
 from .base import split
+from .decorating import is_async, refuse_generator
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -71,8 +71,8 @@ class Admission(_Block):
         self._finish(failed=error_type is not None)
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        _refuse_generator(function)
-        if _is_async(function):
+        refuse_generator("admit()", function)
+        if is_async(function):
             raise TypeError("a sync client's admit() would block the loop: use an async client")
 
         @functools.wraps(function)
@@ -94,8 +94,8 @@ class AsyncAdmission(_Block):
     def __call__(
         self, function: Callable[_Arguments, Awaitable[_Result]]
     ) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
-        _refuse_generator(function)
-        if not _is_async(function):
+        refuse_generator("admit()", function)
+        if not is_async(function):
             raise TypeError("an async client's admit() decorates `async def` functions only")
 
         @functools.wraps(function)
@@ -105,21 +105,3 @@ class AsyncAdmission(_Block):
                 return result
 
         return admitted
-
-
-def _is_async(function: Any) -> bool:
-    return _is_or_calls(inspect.iscoroutinefunction, function)
-
-
-def _refuse_generator(function: Any) -> None:
-    if _is_or_calls(inspect.isgeneratorfunction, function) or _is_or_calls(
-        inspect.isasyncgenfunction, function
-    ):
-        raise TypeError("admit() can't time a generator from outside: use it as a block within")
-
-
-def _is_or_calls(is_kind: Callable[[object], bool], function: Any) -> bool:
-    """An object runs its class's `__call__`, and a class only makes an instance."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return is_kind(function) or (callable(function) and is_kind(type(function).__call__))

@@ -18,6 +18,7 @@ from ratelimitly_core.flow import StrategyGate
 from .._notices import run_notices
 
 _Answer = TypeVar("_Answer")
+_Other = TypeVar("_Other")
 
 Clock = Callable[[], float]
 Step = Callable[[StrategyGate, float], _Answer]
@@ -32,7 +33,7 @@ class SharedGate:
         self._orders: deque[Step[object]] = deque()
         self._start_in_this_process()
 
-    def ask(self, step: Step[_Answer], clock: Clock, *, if_nested: _Answer) -> _Answer:
+    def ask(self, step: Step[_Answer], clock: Clock, *, if_nested: _Other) -> _Answer | _Other:
         """`if_nested` is the answer for code that has interrupted this thread's own step."""
         if self._pid != os.getpid():
             self._start_in_this_process()

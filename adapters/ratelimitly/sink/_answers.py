@@ -2,14 +2,12 @@
 
 import inspect
 import itertools
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ratelimitly_core.flow import RetryLater
+
+from .._retry_after import seconds_in
 
 
 def listed(answer: Any, batch_size: int) -> Any:
@@ -28,7 +26,6 @@ def read_retry(retry: RetryLater, batch_size: int) -> None:
     if type(retry.records) is not list:
         retry.records = listed(retry.records, batch_size)
     if retry.retry_date is not None:
-        with suppress(ValueError, OverflowError):  # no date: the usual back-off will do
-            date = parsedate_to_datetime(retry.retry_date)
-            date = date.replace(tzinfo=date.tzinfo or UTC)  # HTTP's asctime form names no zone
-            retry.retry_after = date.timestamp() - time.time()
+        seconds = seconds_in(retry.retry_date)
+        if seconds is not None:  # without a date, the usual back-off will do
+            retry.retry_after = seconds

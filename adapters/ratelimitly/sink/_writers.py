@@ -1,7 +1,6 @@
 """The two public writers. They differ only in how they wait."""
 
 import inspect
-import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import closing
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from ratelimitly_core.flow import AsyncSinkWriterConfiguration, SinkError, SinkStatistics
 
+from .._runtimes.detection import gevent_is_in_use, trio_is_in_use
 from ._driver import Driver
 from ._quota import Quota
 from ._runtime import AsyncRuntime, Done, SyncRuntime, Waits
@@ -69,8 +69,7 @@ class AsyncSinkWriter(_Writer[T]):
 
     async def __aenter__(self) -> Self:
         self._driver.check_unused()
-        trio = sys.modules.get("trio")
-        if trio is not None and trio.lowlevel.in_trio_task():
+        if trio_is_in_use():
             from ._trio import TrioRuntime
 
             self._runtime = await TrioRuntime.start()
@@ -199,7 +198,7 @@ class SinkWriter(_Writer[T]):
 
     def __enter__(self) -> Self:
         self._driver.check_unused()
-        if self._runtime_name == "gevent" or (self._runtime_name is None and _gevent_is_in_use()):
+        if self._runtime_name == "gevent" or (self._runtime_name is None and gevent_is_in_use()):
             from ._gevent import GeventRuntime
 
             self._runtime = GeventRuntime()
@@ -276,10 +275,3 @@ class SinkWriter(_Writer[T]):
                 raise
         else:
             done(result, None)
-
-
-def _gevent_is_in_use() -> bool:
-    monkey, gevent = sys.modules.get("gevent.monkey"), sys.modules.get("gevent")
-    if monkey is not None and monkey.is_module_patched("threading"):
-        return True
-    return gevent is not None and isinstance(gevent.getcurrent(), gevent.Greenlet)

@@ -3,8 +3,10 @@ import dataclasses
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from ratelimitly_core import flow
+from ratelimitly_core import HeldBack, flow
 from ratelimitly_core.flow import RequestInfo, ResultInfo, State, StrategyGate
 
 from .helpers import RecordedMetrics, round_trip
@@ -129,3 +131,265 @@ def test_bad_arguments_are_refused_and_cost_no_slot():
         gate.leave("a", "ok", now_ms=0)
     gate.leave("a", "succeeded", now_ms=0)
     assert gate.try_enter("a", now_ms=0)
+
+
+# The line
+
+
+def window(size):
+    return flow.CongestionControlRateLimitingStrategy(size, size, flow.AIMDScalingStrategy(size))
+
+
+def lined_up(strategy, calls, **options):
+    gate = StrategyGate(strategy, **options)
+    for call in calls:
+        gate.wait(call, now_ms=0)
+    gate.take_woken()
+    return gate
+
+
+def test_a_freed_slot_goes_to_the_first_in_line_and_never_to_a_newcomer():
+    gate = lined_up(one_at_a_time(), "abcd")
+    assert gate.calls() == list("bcda")
+    assert gate.wait("b", now_ms=1) == gate.wait("c", now_ms=1) == math.inf
+    assert gate.take_woken() == []
+    gate.leave("a", "succeeded", now_ms=2)
+    assert gate.take_woken() == ["b", "c"], "the one who has the slot, and the new first"
+    assert not gate.try_enter("e", now_ms=2)
+    assert gate.wait("b", now_ms=3) is None
+    assert gate.calls() == list("cdb")
+
+
+def test_only_the_first_in_line_watches_the_clock_and_then_lets_in_all_that_fit():
+    gate = lined_up(flow.TokenBucketRateLimitingStrategy(2, 10), "abcdef")
+    assert (gate.wait("c", now_ms=0), gate.wait("d", now_ms=0)) == (100, math.inf)
+    assert not gate.try_enter("g", now_ms=200)
+    assert gate.wait("c", now_ms=200) is None
+    assert gate.take_woken() == list("cde")
+    assert gate.wait("e", now_ms=200) == 300
+
+
+def test_the_timeout_counts_from_joining():
+    gate = lined_up(flow.TokenBucketRateLimitingStrategy(1, 1), "a")
+    assert gate.wait("b", now_ms=10, timeout_ms=50) == 60
+    assert gate.wait("c", now_ms=10, timeout_ms=2000) == 2010
+    assert gate.wait("b", now_ms=59, timeout_ms=50) == 60
+    with pytest.raises(HeldBack, match=r"timeout: its strategy blocks, with 1 in flight and 2 wai"):
+        gate.wait("b", now_ms=60)
+    assert (gate.take_woken(), gate.wait("c", now_ms=60)) == (["c"], 1000)
+
+
+def test_a_timeout_of_zero_takes_a_free_slot_and_waits_for_none():
+    gate = StrategyGate(one_at_a_time())
+    assert gate.wait("a", now_ms=0, timeout_ms=0) is None
+    with pytest.raises(HeldBack):
+        gate.wait("b", now_ms=0, timeout_ms=0)
+    assert gate.calls() == ["a"]
+
+
+@pytest.mark.parametrize(("most", "calls"), [(0, "a"), (2, "abc")])
+def test_a_full_line_refuses_the_newcomer(most, calls):
+    gate = lined_up(one_at_a_time(), calls, max_queued=most)
+    with pytest.raises(HeldBack, match=f"line is full, with {most} calls"):
+        gate.wait("x", now_ms=0)
+    assert (sorted(gate.calls()), gate.take_woken()) == (list(calls), [])
+
+
+def test_leaving_the_line_tells_the_strategy_nothing():
+    strategy = UsersWrapper(one_at_a_time())
+    gate = lined_up(strategy, "abcd")
+    gate.leave("c", "failed", now_ms=1)
+    assert gate.take_woken() == []
+    gate.leave("b", "failed", now_ms=1)
+    assert (gate.take_woken(), strategy.heard) == (["d"], [(RequestInfo(1), 0)])
+
+
+def test_each_waiter_that_gives_up_was_counted_as_blocked_once():
+    metrics = RecordedMetrics()
+    gate = lined_up(flow.MetricsEnabledRateLimitingStrategy(one_at_a_time(), metrics), "abc")
+    gate.wait("b", now_ms=1)
+    gate.leave("b", "abandoned", now_ms=1)
+    run_notices(gate)
+    assert metrics.counters["requests_blocked"] == 2
+
+
+def test_a_hold_stops_everyone_and_is_never_shortened():
+    gate = StrategyGate(flow.NoOpRateLimitingStrategy())
+    gate.hold(1500, now_ms=10)
+    gate.hold(5, now_ms=20)
+    assert gate.is_held(now_ms=1509) and not gate.is_held(now_ms=1510)
+    assert not gate.try_enter("a", now_ms=30)
+    assert (gate.wait("a", now_ms=30), gate.wait("b", now_ms=30)) == (1510, math.inf)
+    with pytest.raises(HeldBack, match=r"Retry-After holds it for 1\.25 s more"):
+        gate.wait("c", now_ms=260, timeout_ms=0)
+    assert gate.wait("a", now_ms=1510) is None
+    assert gate.take_woken() == ["a", "b"]
+
+
+def test_a_restart_moves_the_start_of_a_call_that_has_a_slot():
+    strategy = UsersWrapper(one_at_a_time())
+    gate = lined_up(strategy, "ab")
+    gate.restart("a", now_ms=40)
+    gate.restart("b", now_ms=40)
+    assert gate.wait("b", now_ms=40) == math.inf
+    gate.leave("a", "succeeded", now_ms=50)
+    assert strategy.heard[1] == (ResultInfo(0, 1, 40), 50)
+
+
+def test_a_nested_call_goes_first_and_is_refused_only_in_a_deadlock():
+    gate = StrategyGate(window(2))
+    for call, caller in [("a", 1), ("b", 2), ("c", 3), ("a2", 1)]:
+        gate.wait(call, now_ms=0, caller=caller)
+    assert gate.calls() == ["a2", "c", "a", "b"]
+    with pytest.raises(HeldBack, match="waits for a second one"):
+        gate.wait("b2", now_ms=0, caller=2)
+    assert gate.wait("a2", now_ms=0) == math.inf
+    gate.leave("b", "succeeded", now_ms=1)
+    assert (gate.wait("a2", now_ms=1), gate.wait("c", now_ms=1)) == (None, math.inf)
+
+
+def test_a_nested_call_waits_for_time():
+    gate = StrategyGate(flow.TokenBucketRateLimitingStrategy(1, 10))
+    assert [gate.wait(call, now_ms=0, caller=1) for call in "ab"] == [None, 100]
+
+
+@pytest.mark.parametrize("base", [object, flow.RateLimitingStrategy])
+def test_a_strategy_that_names_no_time_is_polled_but_not_in_a_deadlock(base):
+    class Shut(base):
+        is_shut = True
+        register_in_flight_request = register_completed_request = lambda *_: None
+        get_max_batch_size = lambda *_: 1  # noqa: E731
+
+        def should_block(self, request, now_ms):
+            return self.is_shut
+
+    strategy = Shut()
+    gate = StrategyGate(flow.MultiTierRateLimitingStrategy(window(9), strategy))
+    assert gate.wait("a", now_ms=0, caller=1) == 10
+    strategy.is_shut = False
+    assert gate.wait("a", now_ms=10) is None
+    strategy.is_shut = True
+    gate.hold(50, now_ms=10)
+    assert gate.wait("a2", now_ms=10, caller=1) == 60
+    with pytest.raises(HeldBack, match="waits for a second one"):
+        gate.wait("a2", now_ms=60)
+
+
+def test_a_caller_may_wait_for_a_slot_that_it_has_detached():
+    gate = StrategyGate(one_at_a_time())
+    gate.wait("a", now_ms=0, caller=1)
+    gate.wait("b", now_ms=0, caller=2)
+    gate.detach("a")
+    assert gate.wait("a2", now_ms=0, caller=1) == math.inf
+    assert gate.calls() == ["b", "a2", "a"]
+
+
+def test_a_strategy_that_would_block_for_ever_is_an_error():
+    shared = one_at_a_time()
+    shared.register_in_flight_request(RequestInfo(1), 0)
+    with pytest.raises(RuntimeError, match="nothing in flight"):
+        StrategyGate(shared).wait("a", now_ms=0)
+
+
+def raising_once(strategy, name, error, *, is_counted):
+    method = getattr(strategy, name)
+
+    def once(*arguments):
+        setattr(strategy, name, method)
+        if is_counted:
+            method(*arguments)
+        raise error
+
+    setattr(strategy, name, once)
+    return strategy
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+@pytest.mark.parametrize("name", ["register_in_flight_request", "register_completed_request"])
+def test_an_interrupt_inside_the_strategy_loses_no_slot_and_makes_none(name, is_counted):
+    strategy = raising_once(one_at_a_time(), name, KeyboardInterrupt, is_counted=is_counted)
+    gate = StrategyGate(strategy)
+    with pytest.raises(KeyboardInterrupt):
+        gate.wait("a", now_ms=0)
+        gate.leave("a", "succeeded", now_ms=0)
+    gate.leave("a", "abandoned", now_ms=0)
+    assert [gate.try_enter(call, now_ms=0) for call in "bc"] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["register_in_flight_request", "register_completed_request"])
+def test_a_strategys_own_error_comes_out_once(name):
+    gate = StrategyGate(raising_once(window(2), name, ValueError("own"), is_counted=False))
+    with pytest.raises(ValueError, match="own"):
+        gate.try_enter("a", now_ms=0)
+        gate.leave("a", "succeeded", now_ms=0)
+    assert gate.calls() == []
+
+
+def test_bad_arguments_for_the_line_are_refused():
+    with pytest.raises(ValueError, match="max_queued"):
+        StrategyGate(window(1), max_queued=-1)
+    gate = lined_up(one_at_a_time(), "ab")
+    for field, refused in [
+        ("timeout_ms", lambda: gate.wait("c", now_ms=0, timeout_ms=-1)),
+        ("now_ms", lambda: gate.wait("c", now_ms=math.nan)),
+        ("now_ms", lambda: gate.leave("a", "failed", now_ms=math.nan)),
+        ("now_ms", lambda: gate.restart("a", now_ms=math.nan)),
+        ("now_ms", lambda: gate.hold(1, now_ms=math.nan)),
+        ("for_ms", lambda: gate.hold(-1, now_ms=0)),
+        ("entered already", lambda: gate.try_enter("b", now_ms=0)),
+    ]:
+        with pytest.raises(ValueError, match=field):
+            refused()
+    assert gate.calls() == ["b", "a"]
+
+
+CALLS = st.tuples(
+    st.integers(0, 200),  # arrives
+    st.integers(0, 400) | st.just(math.inf),  # its timeout
+    st.integers(0, 60),  # works
+    st.just(0) | st.integers(0, 50),  # then holds the gate
+)
+
+
+@given(st.lists(CALLS, max_size=20), st.integers(1, 3), st.integers(0, 20))
+def test_callers_that_sleep_as_told_are_served_in_order_and_on_time(calls, size, max_queued):
+    calls.sort()
+    bucket = flow.TokenBucketRateLimitingStrategy(2, 50)
+    strategy = flow.MultiTierRateLimitingStrategy(window(size), bucket)
+    gate = StrategyGate(strategy, max_queued=max_queued)
+    due = {call: arrives for call, (arrives, *_) in enumerate(calls)}
+    waiting, working, served, held_until = set(), set(), [], 0
+    while due:
+        now, call = min((at, call) for call, at in due.items())
+        assert now < math.inf, "a wake-up was lost"
+        arrives, timeout, works, holds = calls[call]
+        had_slots = set(gate.calls()) - set(gate._line)
+        if call in working:
+            gate.hold(holds, now_ms=now)
+            held_until = max(held_until, now + holds)
+            gate.leave(call, "succeeded", now_ms=now)
+            working.remove(call)
+            del due[call]
+        else:
+            try:
+                due[call] = gate.wait(call, now_ms=now, timeout_ms=timeout)
+            except HeldBack as error:
+                assert now == (arrives if "full" in str(error) else arrives + timeout)
+                del due[call]
+            waiting.discard(call)
+            if call in due and due[call] is None:
+                assert now <= arrives + timeout
+                working.add(call)
+                due[call] = now + works
+            elif call in due:
+                assert due[call] > now
+                waiting.add(call)
+        due.update(dict.fromkeys(waiting.intersection(gate.take_woken()), now))
+        slots = [each for each in gate.calls() if each not in gate._line]
+        newly = [each for each in slots if each not in had_slots]
+        served += newly
+        assert not newly or now >= held_until
+        assert len(slots) <= size and len(gate._line) <= max_queued
+        if waiting and min(due.values()) > now:  # nobody sleeps beside a free slot
+            assert now < held_until or strategy.should_block(RequestInfo(1), now)
+    assert served == sorted(served) and gate.calls() == []

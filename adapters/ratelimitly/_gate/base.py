@@ -1,0 +1,65 @@
+"""What both gates have: the shared state, holds, and the user's idea of a failure."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ratelimitly_core._checks import require_number
+from ratelimitly_core.flow import BasicRateLimitingStrategy, StrategyGate
+
+from .._client.decorating import is_async
+from .._retry_after import seconds_in
+from .shared import Clock, SharedGate
+
+Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
+
+
+class BaseGate:
+    def __init__(
+        self,
+        strategy: BasicRateLimitingStrategy,
+        max_queued: int,
+        max_retry_after: float,
+        failed_if_raises: Errors,
+        failed_if_returns: Callable[[Any], object] | None,
+    ) -> None:
+        self._shared = SharedGate(StrategyGate(strategy, max_queued=max_queued))
+        self._longest_hold = require_number("max_retry_after", max_retry_after, zero_allowed=True)
+        self._failed_if_raises = _error_test(failed_if_raises)
+        self._failed_if_returns = failed_if_returns
+        if failed_if_returns is not None and not _is_plain_function(failed_if_returns):
+            raise TypeError("failed_if_returns must be a plain function of the call's result")
+
+    def _clock(self) -> Clock:
+        raise NotImplementedError
+
+    def _hold(self, retry_after: float | str | bytes | None, clock: Clock) -> None:
+        if seconds := seconds_in(retry_after):
+            for_ms = min(seconds, self._longest_hold) * 1000
+            self._shared.order(lambda gate, now_ms: gate.hold(for_ms, now_ms=now_ms), clock)
+
+    def _is_held(self) -> bool:
+        return self._shared.ask(
+            lambda gate, now_ms: gate.is_held(now_ms=now_ms), self._clock(), if_nested=False
+        )
+
+
+def _is_plain_function(value: object) -> bool:
+    return callable(value) and not is_async(value)
+
+
+def _error_test(errors: Any) -> Callable[[Exception], object]:
+    if _is_plain_function(errors) and not isinstance(errors, type):
+        test: Callable[[Exception], object] = errors
+        return test
+    kinds = tuple(errors) if isinstance(errors, tuple | list | set | frozenset) else (errors,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise TypeError(
+            "failed_if_raises must be a subclass of Exception, a tuple of them, or a plain "
+            "function of the exception. A cancellation is never a failure"
+        )
+
+    def matches(error: Exception) -> bool:
+        inner = error.exceptions if isinstance(error, ExceptionGroup) else ()
+        return isinstance(error, kinds) or any(map(matches, inner))
+
+    return matches

@@ -1,0 +1,224 @@
+"""What `slot` returns: a context manager that is also a decorator."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from math import inf
+from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
+
+from ratelimitly_core import HeldBack
+from ratelimitly_core._checks import require_number
+from ratelimitly_core.engine import is_interrupt
+from ratelimitly_core.flow import StrategyGate
+
+from .._client.decorating import is_async, refuse_generator
+from .base import BaseGate
+from .shared import Clock
+from .sleepers import Blocking, Loops, Sleeper
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Sleepers = TypeVar("_Sleepers")
+_Outcome = Literal["succeeded", "failed", "abandoned"]
+
+_ROUNDING_MS = 0.001  # so that a virtual clock doesn't stop just short of a deadline
+_INSIDE_THE_GATE = (
+    "this call was made from a strategy's method, or from a signal handler or finalizer that "
+    "interrupted the gate, so the strategy could not be asked: try again afterwards"
+)
+
+
+class _Ticket:
+    """A call's name in the gate. The gate must not keep the slot alive, so this stands in."""
+
+    def __init__(self, slot: BaseSlot[Any], gate: BaseGate, clock: Clock) -> None:
+        self.clock = clock
+        self._shared = gate._shared
+        # For a slot that is never left: an interrupt came just as its block ended, or it belongs
+        # to a response that nobody closed.
+        self._on_loss: object = weakref.ref(slot, lambda _: self.leave("abandoned"))
+
+    def leave(self, outcome: _Outcome) -> None:
+        def leave(gate: StrategyGate, now_ms: float) -> None:
+            self._shared.wakers.pop(self, None)
+            gate.leave(self, outcome, now_ms=now_ms)
+            self._on_loss = None
+
+        self._shared.order(leave, self.clock)
+
+
+class BaseSlot(Generic[_Sleepers]):
+    def __init__(self, gate: BaseGate, sleepers: _Sleepers, timeout: float | None) -> None:
+        if callable(timeout):
+            raise TypeError("slot needs its parentheses to decorate: write @gate.slot()")
+        if timeout is not None:
+            timeout = require_number("timeout", timeout, zero_allowed=True)
+        self._gate = gate
+        self._sleepers = sleepers
+        self._timeout = timeout
+        self._ticket: _Ticket | None = None
+        self._is_used = False
+        self._outcome: _Outcome | None = None
+
+    def failed(self, retry_after: float | str | bytes | None = None) -> None:
+        """Count this call as a failure, and hold every caller for `retry_after`.
+
+        That is seconds, or whatever a `Retry-After` header held.
+        """
+        ticket = self._open_ticket()
+        self._outcome = "failed"
+        self._gate._hold(retry_after, ticket.clock)
+
+    def abandon(self) -> None:
+        """Have the strategy conclude nothing from this call, as from one that was never made."""
+        self._open_ticket()
+        self._outcome = "abandoned"
+
+    def restart(self) -> None:
+        """Measure the call's latency from now, after a wait in the block for something else."""
+        ticket = self._open_ticket()
+        self._gate._shared.order(
+            lambda gate, now_ms: gate.restart(ticket, now_ms=now_ms), ticket.clock
+        )
+
+    def detach(self) -> None:
+        """Say that another thread or task may end this slot, so that this one may wait for it."""
+        ticket = self._open_ticket()
+        self._gate._shared.order(lambda gate, now_ms: gate.detach(ticket), ticket.clock)
+
+    def _open_ticket(self) -> _Ticket:
+        if self._ticket is None:
+            raise RuntimeError("this slot is not held: use it inside its `with` block")
+        return self._ticket
+
+    def _claim(self) -> None:
+        if self._is_used:
+            raise RuntimeError("a slot is for one block: call slot() anew for each")
+        self._is_used = True
+
+    def _next_sleep(self, sleeper: Sleeper) -> float | None:
+        """The seconds to sleep for, or `None` once the slot is held."""
+        ticket, shared = self._open_ticket(), self._gate._shared
+        timeout = self._timeout if sleeper.longest_seconds else 0
+        timeout_ms = inf if timeout is None else timeout * 1000
+
+        def wait(gate: StrategyGate, now_ms: float) -> float | str | None:
+            shared.wakers.pop(ticket, None)
+            try:
+                at_ms = gate.wait(
+                    ticket, now_ms=now_ms, timeout_ms=timeout_ms, caller=sleeper.caller
+                )
+            except HeldBack as refusal:  # an answer, which must not wake the whole line
+                return str(refusal)
+            if at_ms is None:
+                return None
+            shared.wakers[ticket] = sleeper.wake
+            return min((at_ms - now_ms + _ROUNDING_MS) / 1000, sleeper.longest_seconds)
+
+        answer = shared.ask(wait, ticket.clock, if_nested=_INSIDE_THE_GATE)
+        if isinstance(answer, str):
+            raise HeldBack(answer)
+        return answer
+
+    def _judge(self, result: _Result) -> _Result:
+        is_failure = self._gate._failed_if_returns
+        if is_failure is not None and self._outcome is None:
+            self._outcome = "abandoned"  # which stands if the predicate raises
+            self._outcome = "failed" if is_failure(result) else None
+        return result
+
+    def _end(self, error: BaseException | None = None) -> None:
+        """It may be repeated."""
+        try:
+            self._leave(self._outcome or self._outcome_of(error))
+        except BaseException:
+            self._leave("abandoned")
+            raise
+
+    def _outcome_of(self, error: BaseException | None) -> _Outcome:
+        if error is None:
+            return "succeeded"
+        if not isinstance(error, Exception) or is_interrupt(error):
+            return "abandoned"
+        return "failed" if self._gate._failed_if_raises(error) else "succeeded"
+
+    def _leave(self, outcome: _Outcome) -> None:
+        if ticket := self._ticket:
+            ticket.leave(outcome)
+            self._ticket = None
+
+
+class Slot(BaseSlot[Blocking]):
+    """One call's way through a `Gate`."""
+
+    def __enter__(self) -> Self:
+        self._claim()
+        try:
+            return self._wait()
+        except BaseException:
+            self._leave("abandoned")
+            raise
+
+    def _wait(self) -> Self:
+        blocking = self._sleepers
+        self._ticket = _Ticket(self, self._gate, blocking.now_ms)
+        while (seconds := self._next_sleep(sleeper := blocking.sleeper())) is not None:
+            sleeper.sleep(seconds)
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        refuse_generator("slot()", function)
+        if is_async(function):
+            raise TypeError("a Gate would block the loop: decorate this with an AsyncGate's slot()")
+
+        @functools.wraps(function)
+        def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with Slot(self._gate, self._sleepers, self._timeout) as slot:
+                return slot._judge(function(*args, **kwargs))
+
+        return gated
+
+
+class AsyncSlot(BaseSlot[Loops]):
+    """One call's way through an `AsyncGate`. Leaving never waits, so nothing can cancel it."""
+
+    async def __aenter__(self) -> Self:
+        self._claim()
+        try:
+            return await self._wait()
+        except BaseException:
+            self._leave("abandoned")
+            raise
+
+    async def _wait(self) -> Self:
+        loop = self._sleepers.current()
+        await loop.checkpoint()
+        self._ticket = _Ticket(self, self._gate, loop.now_ms)
+        while (seconds := self._next_sleep(sleeper := loop.sleeper())) is not None:
+            await sleeper.sleep(seconds)
+        return self
+
+    async def __aexit__(
+        self, error_type: object, error: BaseException | None, traceback: object
+    ) -> None:
+        self._end(error)
+
+    def __call__(
+        self, function: Callable[_Arguments, Awaitable[_Result]]
+    ) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
+        refuse_generator("slot()", function)
+        if not is_async(function):
+            raise TypeError("an AsyncGate's slot() decorates `async def` functions only")
+
+        @functools.wraps(function)
+        async def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            async with AsyncSlot(self._gate, self._sleepers, self._timeout) as slot:
+                result: _Result = await function(*args, **kwargs)
+                return slot._judge(result)
+
+        return gated
