@@ -34,10 +34,10 @@ class Recorder:
         self.in_flight += 1
 
     def register_completed_request(self, result, now_ms):
-        self.in_flight -= 1
         outcome = "failed" if result.failed_messages else "succeeded"
         self.outcomes.append("abandoned" if result.abandoned else outcome)
         self.latencies.append(result.latency_ms(now_ms))
+        self.in_flight -= 1  # last, since the gate repeats a call that was interrupted
 
     def should_block(self, request, now_ms):
         return self.in_flight >= self.most

@@ -1,6 +1,5 @@
 """How a gate's caller sleeps, and how any thread, handler or finalizer wakes it."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 from .._extras import needs_extra
 from .._io.runtime import AsyncRuntime
 from .._io.threads import Latch
-from .._runtimes.asyncio import AsyncioRuntime
 from .._runtimes.detection import gevent_is_in_use, trio_is_in_use
 
 # A blocked caller looks up this often, in case its waker was interrupted even in its clean-up.
@@ -73,6 +71,11 @@ class Loop:
             self.runtime, self._current_task = TrioRuntime(), trio.lowlevel.current_task
             self._seconds = trio.lowlevel.current_clock().current_time
         else:
+            # asyncio brings in ssl, which a gevent program must not import before it patches.
+            import asyncio
+
+            from .._runtimes.asyncio import AsyncioRuntime
+
             self.runtime, self._current_task = AsyncioRuntime(), asyncio.current_task
             loop = asyncio.get_running_loop()
             # A subclass may keep virtual time. uvloop is none, and its clock stops while it idles.
