@@ -36,6 +36,7 @@ CASES = {
     "asyncio, 1 ms away": ("asyncio", 256, "distant"),
     "official async, 1 ms away": ("asyncio", 256, "distant"),
 }
+RUNTIMES = ["blocking", "asyncio", "uvloop", "trio", "anyio on asyncio", "anyio on trio", "gevent"]
 # The measure, then the two cases whose figures are divided.
 RATIOS = [
     ("cpu", "official blocking", "blocking"),
@@ -51,6 +52,7 @@ RATIOS = [
     ("cpu", "limits on Redis, async", "asyncio"),
     ("cpu", "blocking, check(limit.per(user))", "blocking"),
     ("cpu", "blocking, check(limit.per(user))", "blocking, deriving each id"),
+    *[("cpu", label, f"other: {label}") for label in RUNTIMES],
 ]
 
 
@@ -77,7 +79,24 @@ class Case:
             self.datagrams += self.responder.datagrams_received() - before
 
 
-def start_cases(stack, labels):
+def start_case(stack, command, responder=None):
+    process = stack.enter_context(servers.running(*command))
+    servers.ask(process, 0.2)  # warm up
+    return Case(process, responder)
+
+
+def take_turns(cases, rounds, seconds):
+    for _ in range(rounds):
+        for case in cases.values():
+            case.run_slice(seconds)
+
+
+def print_ratio(title, ratios):
+    low, middle, high = quantiles(ratios, n=4)
+    print(f"{title} = {middle:.2f} (quartiles {low:.2f}-{high:.2f})")
+
+
+def start_cases(stack, labels, against):
     responders = {
         "one": stack.enter_context(servers.responder(1)),
         "three": stack.enter_context(servers.responder(3)),
@@ -92,9 +111,10 @@ def start_cases(stack, labels):
         python = official_python() if label.startswith("official") else sys.executable
         ports = responder.ports if responder else redis_ports
         command = (python, CONTENDER, function, servers.KEY, callers, *ports)
-        process = stack.enter_context(servers.running(*command))
-        servers.ask(process, 0.2)  # warm up
-        cases[label] = Case(process, responder)
+        cases[label] = start_case(stack, command, responder)
+        if against and label in RUNTIMES:
+            path = f"PYTHONPATH={against}{os.pathsep}{against}/adapters"
+            cases[f"other: {label}"] = start_case(stack, ("env", path, *command), responder)
     return cases
 
 
@@ -112,8 +132,7 @@ def print_cases(cases):
     for measure, above, below in RATIOS:
         if above in cases and below in cases:
             pairs = zip(getattr(cases[above], measure), getattr(cases[below], measure), strict=True)
-            low, middle, high = quantiles([a / b for a, b in pairs], n=4)
-            print(f"{measure}: {above} / {below} = {middle:.2f} (quartiles {low:.2f}-{high:.2f})")
+            print_ratio(f"{measure}: {above} / {below}", [a / b for a, b in pairs])
 
 
 def print_import_times(rounds):
@@ -136,7 +155,7 @@ def print_import_times(rounds):
 def plot(cases, path):
     from matplotlib.figure import Figure
 
-    cpu = {label: median(case.cpu) * 1e6 for label, case in cases.items()}
+    cpu = {label: median(case.cpu) * 1e6 for label, case in cases.items() if label in CASES}
     groups = {"One caller": 1, "256 callers": 256}
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, (title, callers) in zip(figure.subplots(1, 2), groups.items(), strict=True):
@@ -159,12 +178,11 @@ def plot(cases, path):
 @click.option("--seconds", default=0.3, help="The length of a slice.")
 @click.option("--only", multiple=True, type=click.Choice(list(CASES)), help="Run just these.")
 @click.option("--plot", "plot_path", type=click.Path(), help="Draw the CPU figures in this file.")
-def main(rounds, seconds, only, plot_path):
+@click.option("--against", metavar="CHECKOUT", help="Run each runtime from this checkout too.")
+def main(rounds, seconds, only, plot_path, against):
     with ExitStack() as stack:
-        cases = start_cases(stack, only or CASES)
-        for _ in range(rounds):
-            for case in cases.values():
-                case.run_slice(seconds)
+        cases = start_cases(stack, only or CASES, against)
+        take_turns(cases, rounds, seconds)
     print_cases(cases)
     if not only:
         print_import_times(rounds)

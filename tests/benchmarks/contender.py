@@ -137,10 +137,26 @@ def run_blocking():
     serve_sync(ratelimitly.RateLimitlyClient(key, **options).check_rate_limit)
 
 
-def run_check():
-    client = ratelimitly.RateLimitlyClient(key, **options)
+def run_check(method="check"):
+    ask = getattr(ratelimitly.RateLimitlyClient(key, **options), method)
     limit = ratelimitly.Limit("api", f"{RATE}/second")
-    serve_sync(lambda user: client.check(limit.per(user)), USERS, bool)
+    serve_sync(lambda user: ask(limit.per(user)), USERS, bool)
+
+
+def run_acquire():
+    run_check("acquire")
+
+
+def run_check_async(method="check"):
+    import asyncio
+
+    ask = getattr(ratelimitly.AsyncRateLimitlyClient(key, **options), method)
+    limit = ratelimitly.Limit("api", f"{RATE}/second")
+    asyncio.run(serve_async(asyncio.TaskGroup, lambda user: ask(limit.per(user)), USERS, bool))
+
+
+def run_acquire_async():
+    run_check_async("acquire")
 
 
 def run_derive():
@@ -220,4 +236,5 @@ def run_limits_async():
     asyncio.run(serve_async(asyncio.TaskGroup, lambda user: limiter.hit(limit, user), USERS, bool))
 
 
-globals()[f"run_{name}"]()
+if __name__ == "__main__":
+    globals()[f"run_{name}"]()
