@@ -24,7 +24,7 @@ USERS = {"ada": "free", "bob": "free", "eve": "paid"}  # stands for your account
 PLANS = {"free": "20/hour", "paid": "1000/hour"}
 
 
-@limit("5000/hour")
+@limit("5000/hour")  # for each address, checked before dispatch() signs the caller in
 class Orders(View):
     def dispatch(self, request):
         request.plan = USERS.get(request.headers.get("X-API-Key"))

@@ -16,7 +16,7 @@ USERS = {"ada": "free", "bob": "free", "eve": "paid"}  # stands for your account
 PLANS = {"free": Limit("fastapi-plan", "20/hour"), "paid": Limit("fastapi-plan", "1000/hour")}
 
 limiter = Limiter(client=Client(), on_unavailable="local", rate_headers=True)
-app = FastAPI(dependencies=[limiter.limit("5000/hour")])
+app = FastAPI(dependencies=[limiter.limit("5000/hour")])  # for each route and address
 limiter.init_app(app)
 
 

@@ -49,7 +49,7 @@ class Orders(APIView):
     permission_classes = (IsAuthenticated,)
 
     @property
-    def throttle_scope(self):
+    def throttle_scope(self):  # the plan's name picks a rate from DEFAULT_THROTTLE_RATES
         return self.request.user.plan
 
     def get(self, request):

@@ -15,7 +15,8 @@ from ratelimitly.gevent import Client
 from ratelimitly.web import decision_of
 from ratelimitly.wsgi import RateLimitMiddleware
 
-# Each worker finds the servers before it serves, which is slow when all of them start at once.
+# Each worker looks the servers up before it serves. That can be slow when all workers start at
+# once, so allow it ten seconds.
 client = Client(policy=POLICY, dns_wait_ms=10_000)
 with suppress(NoDecision):  # an outage must not stop the start
     client.warm_up()

@@ -5,10 +5,10 @@ from urllib.parse import parse_qs
 from ratelimitly import Guard, Limit, default_request_policy
 from ratelimitly.web import Check, by_address, by_header
 
-# Patient enough for a busy laptop. `ratelimitly doctor` suggests a unit for a real link.
+# This waits long enough for a busy laptop. For production, `ratelimitly doctor` suggests unit_ms.
 POLICY = default_request_policy(unit_ms=200)
 
-signups = Limit("signups", "100/hour")
+signups = Limit("signups", "100/hour")  # shared by all callers
 results = Limit("search-results", "50/minute")
 others = Limit("others", "600/minute")
 warehouse = Guard("warehouse", threshold_ms=100, ttl_ms=2000, min_sample_threshold=3)
@@ -21,7 +21,7 @@ def limits(request):
     if request.path == "/signup":
         return Check(signups, label="signup")
     if request.path == "/search":
-        # A count that is no number, or out of range, is answered with 400.
+        # A bad count raises ValueError, so the caller gets 400. A count of 0 still costs 1.
         count = int(parse_qs(request.query).get("count", ["10"])[0])
         return Check(results.per(caller(request)).cost(count or 1), label="search")
     if request.path == "/report":
