@@ -21,6 +21,8 @@ def require_number(field: str, value: object, *, zero_allowed: bool = False) -> 
 
     An int past 64 bits comes back as a float, so that no arithmetic on it can overflow.
     """
+    if type(value) is float and value > 0.0:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{field} must be a number, not {type(value).__name__}")
     if not (value >= 0 if zero_allowed else value > 0):

@@ -106,11 +106,14 @@ class RateLimitResult:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
+_new = object.__new__
+
+
 def lazy_result(
     success: bool, server_id: int, keep_port: bool, decode: Callable[[bytes], Entries], pdu: bytes
 ) -> RateLimitResult:
     """A result whose entries are `decode(pdu)`."""
-    result = object.__new__(RateLimitResult)
+    result = _new(RateLimitResult)
     values = result.__dict__
     values["success"] = success
     values["server_id"] = server_id

@@ -10,6 +10,9 @@ from .._values import (
 from ._events import Complete, Event, Send, SendKind
 from ._statistics import Counters
 
+# Every request makes a `Send` and a `Complete`, and calling the class would double their cost.
+_new = object.__new__
+
 
 class Outbox:
     def __init__(self, counters: Counters) -> None:
@@ -28,14 +31,20 @@ class Outbox:
         kind: SendKind,
     ) -> None:
         self._counters.datagrams_sent += len(endpoints)
-        self.events.append(Send(data, endpoints, not_after_ms, handle, kind))
+        send = _new(Send)
+        send.data, send.endpoints, send.not_after_ms = data, endpoints, not_after_ms
+        send.handle, send.kind = handle, kind
+        self.events.append(send)
 
     def decision(self, handle: int, result: RateLimitResult, was_sent: bool) -> None:
         if result.success:
             self._counters.granted += 1
         else:
             self._counters.denied += 1
-        self.events.append(Complete(handle, RCLIENT_OK, result, was_sent))
+        complete = _new(Complete)
+        complete.handle, complete.status = handle, RCLIENT_OK
+        complete.result, complete.may_have_charged = result, was_sent
+        self.events.append(complete)
 
     def no_decision(self, handle: int, status: int, may_have_charged: bool) -> None:
         if status == RCLIENT_ERR_TIMEOUT:

@@ -28,6 +28,7 @@ class Sealer:
                 raise TypeError(f"{name} must be a function, not {type(source).__name__}")
         self.room = MAX_DATAGRAM_SIZE - self.envelope.overhead
         self._id_and_nonce = Struct(f"{_ID.format}{self.envelope.nonce_size}s")
+        self._draw_size = self._id_and_nonce.size
         self._key_id = auth_info.key_id
         self._random_bytes = random_bytes
         self._unix_ms = unix_ms
@@ -35,7 +36,7 @@ class Sealer:
     def seal_new(self, pdu: bytes, ids_in_use: Container[bytes]) -> tuple[bytes, bytes] | None:
         """A fresh request id, and the first datagram under it."""
         try:
-            random = self._random_bytes(self._id_and_nonce.size)
+            random = self._random_bytes(self._draw_size)
             head, version, middle, variant, tail, nonce = self._id_and_nonce.unpack(random)
             request_id = _ID.pack(head, version & 0x0F | 0x40, middle, variant & 0x3F | 0x80, tail)
             if request_id in ids_in_use:

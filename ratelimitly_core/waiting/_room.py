@@ -104,6 +104,23 @@ class WaitingRoom:
             self._need(waiter, guard, self._lines.get(guard) or GuardLine(guard), 0)
         return waiter.ticket
 
+    def ask_at_once(self, limits: Sequence[Limit], timeout_ms: float = inf) -> Ask | None:
+        """If the room is empty, the first step of a call that has not entered. It changes nothing.
+
+        Such a call need not enter at all if it is granted before the room gets any other input:
+        `note_grant` is enough. Otherwise it must first `enter` and take its `next_step`, with the
+        time at which it began. A cost that its limit can never cover raises `ValueError`.
+        """
+        if self._waiters or self._lines:
+            return None
+        if len(limits) != 1 or limits[0].tokens_requested > limits[0].rate_limit:
+            _costs_by_bucket(limits)
+        return Ask(timeout_ms) if 0 < timeout_ms < inf else _ASK_WITHOUT_TIMEOUT
+
+    def note_grant(self, limits: Sequence[Limit], *, now_ms: float) -> None:
+        """Remember the tokens of a call that was granted without entering."""
+        self._own_grants.charge(limits, now_ms=now_ms)
+
     def next_step(self, ticket: int, *, now_ms: float) -> Step:
         """What a waiter that is not asking does now. Calling it early does no harm."""
         waiter = self._waiters[ticket]

@@ -41,6 +41,8 @@ _RESOURCE_SIZE = RESOURCE.size
 _TRACKER_FIELDS = ("ttl_ms", "max_samples", "min_sample_threshold")
 _MAX_ENTRIES = MAX_DATAGRAM_SIZE // _RESOURCE_SIZE  # stops an endless iterable
 _ONE_RESOURCE_REPLY = PDU_START.pack(REPLY_TYPE, _START_SIZE + _RESOURCE_SIZE, 0, 0, 1)
+_START = slice(_START_SIZE)
+_ASKED = slice(8, 28)  # the counts and the first id, in a request and in its reply
 _pack_start = PDU_START.pack
 _pack_resource = RESOURCE.pack
 
@@ -68,15 +70,16 @@ def encode_request(
             window = resource.window_size_ms
             rate = resource.rate_limit
             tokens = resource.tokens_requested
-            # Nearly every request has these exact types, and then packing checks the ranges.
-            if not (
+            # A `Limit` was checked when it was made. Nearly every other resource has these exact
+            # types, and then packing checks the ranges.
+            is_plain = type(resource) is Limit or (
                 type(window) is int
                 and type(rate) is int
                 and type(tokens) is int
                 and type(bucket_id) is bytes
                 and len(bucket_id) == 16
-                and window <= window_size_ms_max
-            ):
+            )
+            if not is_plain or window > window_size_ms_max:
                 bucket_id = _check_resource(resource, window_size_ms_max)
             body += _pack_resource(bucket_id, window, rate, tokens)
         except (AttributeError, StructError):
@@ -179,9 +182,8 @@ def _too_large(kind: str, room: int) -> ValueError:
 
 def decode_reply(pdu: bytes, request_pdu: bytes, server_id: int, keep_port: int) -> RateLimitResult:
     """Judge a reply to a request, or raise `BadDatagram`."""
-    # The usual case, one bucket asked and answered, needs no loop. Bytes 8 to 28 of both PDUs
-    # hold the counts and the first id.
-    if len(pdu) == 40 and pdu[:12] == _ONE_RESOURCE_REPLY and pdu[8:28] == request_pdu[8:28]:
+    # The usual case, one bucket asked and answered, needs no loop.
+    if len(pdu) == 40 and pdu[_START] == _ONE_RESOURCE_REPLY and pdu[_ASKED] == request_pdu[_ASKED]:
         granted = not (pdu[36] or pdu[37])  # the deficit
     else:
         granted = _is_grant(pdu, request_pdu)

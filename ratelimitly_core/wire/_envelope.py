@@ -29,6 +29,8 @@ _AES_START = BLOCK_START.pack(AES_TYPE, 32)
 _COOKIE_START = BLOCK_START.pack(COOKIE_TYPE, 36)
 _pack_aes_associated = Struct(HEADER.format + "4s12s").pack
 _unpack_aes_block = Struct("4s12s16s").unpack_from
+# AES-GCM puts its tag last, and the wire puts it first.
+_TAG, _CIPHERTEXT = slice(-16, None), slice(-16)
 
 Header = tuple[int, int, int, bytes, int, int]
 
@@ -97,7 +99,7 @@ class _AesEnvelope(Envelope):
             HEADER_TYPE, _HEADER_SIZE, sender_id, request_id, unix_ms, keep_port, _AES_START, nonce
         )
         sealed = self._cipher.encrypt(nonce, pdu, associated)
-        return associated + sealed[-16:] + sealed[:-16]
+        return associated + sealed[_TAG] + sealed[_CIPHERTEXT]
 
     def open(self, data: bytes, header_size: int) -> bytes:
         try:

@@ -6,19 +6,22 @@ from .._log import logger
 
 MAX_ENTRIES = 16
 _MAX_LABEL_BYTES = 256
+_LIMIT_BYTES, _GUARD_BYTES, _DATAGRAM_ROOM_BYTES = 28, 36, 1116
 
 _warned: set[str] = set()
 
 
 def warn_if_oversized(request: tuple[Any, Any, object, object]) -> None:
-    """Once in a process for each cause. A wrong type is left to the engine, which refuses it."""
-    limits, guards, label, _ = request
-    if limits and len(limits) > MAX_ENTRIES:
-        _warn_once("limits", len(limits), MAX_ENTRIES)
-    if guards and len(guards) > MAX_ENTRIES:
-        _warn_once("guards", len(guards), MAX_ENTRIES)
-    if label and (size := _size_of(label)) > _MAX_LABEL_BYTES:
-        _warn_once("bytes in its label", size, _MAX_LABEL_BYTES)
+    """Once in a process for each cause. What the engine refuses, it explains itself."""
+    limits, guards, label_size = len(request[0] or ()), len(request[1] or ()), _size_of(request[2])
+    if limits * _LIMIT_BYTES + guards * _GUARD_BYTES + label_size > _DATAGRAM_ROOM_BYTES:
+        return
+    if limits > MAX_ENTRIES:
+        _warn_once("limits", limits, MAX_ENTRIES)
+    if guards > MAX_ENTRIES:
+        _warn_once("guards", guards, MAX_ENTRIES)
+    if label_size > _MAX_LABEL_BYTES:
+        _warn_once("bytes in its label", label_size, _MAX_LABEL_BYTES)
 
 
 def _size_of(label: object) -> int:

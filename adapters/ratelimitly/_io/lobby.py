@@ -2,14 +2,18 @@
 
 Only the room's own pure code runs under the lock. If an exception cuts that short, or the lock is
 not to be had, nobody tries to mend the room: it is replaced, and its waiters enter the new one.
+
+Most calls find the room empty and are granted at once. They stay outside, and take no lock.
+Whoever uses the room next first enters such a call, or its grant, as if it had come in itself.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TypeVar
 
-from ratelimitly_core import ClientClosed, Complete, Denied, Guard, Limit
+from ratelimitly_core import ClientClosed, Complete, Denied, Guard, Limit, RateLimitResult
 from ratelimitly_core.waiting import Ask, Debts, GiveUp, Step, WaitingRoom
 
 from .calls import is_refusal
@@ -20,6 +24,7 @@ _Result = TypeVar("_Result")
 
 _LONGEST_SLEEP_MS = 3_600_000  # platforms refuse timeouts that are too long
 _LOCK_PATIENCE_SECONDS = 1.0
+_MOST_UNNOTED_GRANTS = 64
 
 
 class Hall:
@@ -32,6 +37,7 @@ class Hall:
         self.lock = threading.RLock()
         self.is_in_use = False
         self.sleepers: dict[int, Signal] = {}
+        self.unnoted_grants: deque[tuple[list[Limit], float]] = deque()
 
     def wake_all(self) -> None:
         for _, signal in sorted(self.sleepers.copy().items()):
@@ -47,6 +53,9 @@ class Lobby:
 
         self.new_debts: deque[tuple[Limit, int]] = deque()
         """What `spend` could not pay. Append to it first, and then call `collect`."""
+
+        self.outside: dict[Visit, bool] = {}
+        """Visits that are asking and have not entered. Whoever pops one is to see to it."""
 
         self.collect: Callable[[], object] = bool
         """Has a `Collector` run soon. The link sets it."""
@@ -112,6 +121,7 @@ class Lobby:
                     hall.lock.release()
                     continue
                 hall.is_in_use = True
+                self._catch_up(hall)
                 while self.departed:
                     self.departed[0].leave(hall)
                     self.departed.popleft()
@@ -129,6 +139,14 @@ class Lobby:
                 else:
                     self._replace(hall)
                 raise
+
+    def _catch_up(self, hall: Hall) -> None:
+        while hall.unnoted_grants:
+            limits, granted_ms = hall.unnoted_grants.popleft()
+            hall.room.note_grant(limits, now_ms=granted_ms)
+        for visit in list(self.outside):
+            if self.outside.pop(visit, False):
+                visit.enter_as_asking(hall)
 
     def _unlock(self, hall: Hall) -> None:
         signals = [hall.sleepers.get(ticket) for ticket in hall.room.take_woken()]
@@ -166,7 +184,7 @@ class Visit:
         self.limits = limits
         self.guards = guards
         self.timeout_ms = timeout_ms
-        self._deadline_ms = lobby.now_ms() + timeout_ms
+        self._started_ms = lobby.now_ms()
         self._horizon_ms = lobby.settings.horizon_ms()
         self._hall: Hall | None = None
         self._ticket = 0
@@ -178,6 +196,11 @@ class Visit:
         lobby = self.lobby
         if self._caller is not None:
             lobby.callers[self._caller] = self
+        is_alone = self._hall is None and not (lobby.outside or lobby.new_debts)
+        if is_alone and (ask := lobby.hall.room.ask_at_once(self.limits, self.timeout_ms)):
+            self.request_timeout_ms = ask.timeout_ms
+            lobby.outside[self] = True
+            return None
         hall, step = lobby.in_room(self._next_step)
         if isinstance(step, GiveUp):
             raise Denied(step.denial)
@@ -197,17 +220,28 @@ class Visit:
             self._got_no_decision = True
             raise outcome.error()
 
-        def note(hall: Hall) -> None:
-            if hall is self._hall and self._is_asking:
-                self._is_asking = False
-                hall.room.decided(self._ticket, result, now_ms=self.lobby.now_ms())
-            if result.success:
-                self.leave(hall)
-
-        self.lobby.in_room(note)
-        if self.lobby.closed and not result.success:
+        lobby = self.lobby
+        if result.success and lobby.outside.pop(self, False):
+            grants = lobby.hall.unnoted_grants
+            grants.append((self.limits, lobby.now_ms()))
+            if len(grants) >= _MOST_UNNOTED_GRANTS:
+                lobby.tidy()
+            if self._caller is not None:
+                lobby.callers.pop(self._caller, None)
+            return True
+        lobby.in_room(partial(self._note, result))
+        if lobby.closed and not result.success:
             raise ClientClosed  # a closed lobby paces nobody
         return result.success
+
+    def enter_as_asking(self, hall: Hall) -> None:
+        self._enter(hall)
+        self._is_asking = isinstance(
+            hall.room.next_step(self._ticket, now_ms=self._started_ms), Ask
+        )
+        if not self._is_asking:  # another thread came in just as this visit found the room empty
+            hall.room.leave(self._ticket)
+            self._hall = None
 
     def leave(self, hall: Hall) -> None:
         if hall is self._hall:
@@ -216,20 +250,28 @@ class Visit:
         if self.lobby.callers.get(self._caller) is self:
             del self.lobby.callers[self._caller]
 
+    def _enter(self, hall: Hall) -> None:
+        self._ticket = hall.room.enter(
+            self.limits,
+            self.guards,
+            now_ms=self._started_ms,
+            horizon_ms=self._horizon_ms,
+            timeout_ms=self.timeout_ms,
+        )
+        self._hall = hall
+
     def _next_step(self, hall: Hall) -> tuple[Hall, Step]:
-        now_ms = self.lobby.now_ms()
         if hall is not self._hall:
-            left_ms = self.timeout_ms if self._hall is None else self._deadline_ms - now_ms
-            self._ticket = hall.room.enter(
-                self.limits,
-                self.guards,
-                now_ms=now_ms,
-                horizon_ms=self._horizon_ms,
-                timeout_ms=max(0, left_ms),
-            )
-            self._hall = hall
-        step = hall.room.next_step(self._ticket, now_ms=now_ms)
+            self._enter(hall)
+        step = hall.room.next_step(self._ticket, now_ms=self.lobby.now_ms())
         self._is_asking = isinstance(step, Ask)
         if not self._is_asking:
             hall.sleepers[self._ticket] = self.lobby.new_signal()
         return hall, step
+
+    def _note(self, result: RateLimitResult, hall: Hall) -> None:
+        if hall is self._hall and self._is_asking:
+            self._is_asking = False
+            hall.room.decided(self._ticket, result, now_ms=self.lobby.now_ms())
+        if result.success:
+            self.leave(hall)

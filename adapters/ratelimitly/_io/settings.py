@@ -23,6 +23,8 @@ from .sockets import SocketFactory
 Resolver = Callable[[str], Iterable[ServerEndpoint]]
 
 _FITS_ANY_KEY = default_request_policy(unit_ms=1)
+# Linux's `getrandom` is the source behind `urandom`, but keeps the GIL, which threads wait to regain.
+_random_bytes: Callable[[int], bytes] = getattr(os, "getrandom", os.urandom)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Sources:
 
     @classmethod
     def real(cls, auth_info: AuthKeyInfo) -> "Sources":
-        return cls(partial(Engine, auth_info, random_bytes=os.urandom), os.urandom)
+        return cls(partial(Engine, auth_info, random_bytes=_random_bytes), _random_bytes)
 
 
 class Settings:

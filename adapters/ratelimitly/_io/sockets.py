@@ -22,7 +22,8 @@ _SMALLEST_BUFFERED_DATAGRAM = 512
 class Ports:
     """Which source port a driver starts on. Drivers that share a client share one of these."""
 
-    changes = 0
+    def __init__(self) -> None:
+        self.changes = 0
 
     def first_choices(self) -> Iterable[int]:
         """The ports to try before the system is left to choose."""

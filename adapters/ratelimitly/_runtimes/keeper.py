@@ -22,6 +22,9 @@ from .polling import Bell, PollingRuntime
 _LINGER_MS = 1000
 _ERRAND_SECONDS = 1.0
 _NAP_SECONDS = 60.0
+# A job takes microseconds. It takes a whole switch interval, 5 ms, when some thread computes.
+_SLOW_JOB_MS = 2.5
+_PROMPT_JOBS = 8
 
 
 class NoThread(RuntimeError):
@@ -38,6 +41,8 @@ class Keeper:
         self._jobs: deque[Callable[[], object]] = deque()
         # The thread that enters itself here has the job. Any other that was started ends at once.
         self._role: dict[str, int] = {}
+        self.callers: dict[Call, None] = {}
+        self._jobs_since_slow = _PROMPT_JOBS
         self._bell = Bell()
         driver.runtime.listen(self._bell, self._bell.silence)
 
@@ -47,12 +52,17 @@ class Keeper:
     def is_at_work(self) -> bool:
         return bool(self._role or self._jobs)
 
+    def is_prompt(self) -> bool:
+        """Whether its thread has lately got the GIL back at once after each send."""
+        return self._jobs_since_slow >= _PROMPT_JOBS
+
     def call(self, start: Start) -> Complete:
         latch = Latch()
         call = Call(start, latch)
         refusals: list[Exception] = []
         job = partial(self._begin, call, self.driver.runtime.now_ms(), refusals)
         try:
+            self.callers[call] = None
             self._hand_in(job)
             while call.outcome is None and not refusals:
                 latch.wait(_NAP_SECONDS)
@@ -61,6 +71,9 @@ class Keeper:
         except BaseException:
             self._do(partial(self.driver.cancel, call), wait=True)
             raise
+        finally:
+            if call in self.callers:  # no call here, so that no signal can come between
+                del self.callers[call]
         if call.outcome is None:
             raise refusals.pop()
         return call.outcome
@@ -100,6 +113,8 @@ class Keeper:
 
     def _hand_in(self, job: Callable[[], object]) -> None:
         self._jobs.append(job)
+        if self._role and len(self._jobs) > 1 and self.driver.calls:
+            return  # it will find this job behind the other, and ringing would give up the GIL
         try:
             self._rouse()
         except NoThread:
@@ -155,8 +170,11 @@ class Keeper:
         busy_ms = runtime.now_ms()
         while True:
             while self._jobs:
+                started_ms = runtime.now_ms()
                 self._jobs[0]()
                 self._jobs.popleft()
+                is_slow = runtime.now_ms() - started_ms > _SLOW_JOB_MS
+                self._jobs_since_slow = 0 if is_slow else self._jobs_since_slow + 1
             if driver.released:
                 return
             if driver.calls or driver.engine.deadline_ms is not None or driver.alarm_ms < inf:

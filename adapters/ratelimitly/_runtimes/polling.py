@@ -127,6 +127,10 @@ class PollingRuntime(SyncRuntime):
         while not signal.is_set and (left_ms := until_ms - self.now_ms()) > 0:
             self.run_once(min(left_ms, _LONGEST_POLL_MS))
 
+    def read_without_polling(self) -> None:
+        for on_readable in list(self._watched.values()):
+            on_readable()
+
     def run_once(self, longest_ms: float = _LONGEST_POLL_MS) -> None:
         if self._soon:
             for callback in list(self._soon):

@@ -6,8 +6,11 @@ handler, not a nested call, and not a long wait for the GIL. The lanes' engines 
 servers and their one lookup.
 
 There are few lanes. Callers that find none free go to the keeper, whose one engine has the rest of
-`max_in_flight` and the queue. A call that the keeper or the lookup would have to wait for, because
-it was made on their own thread, gets an engine for itself alone.
+`max_in_flight` and the queue. While it has a crowd and keeps up, other callers join that crowd:
+threads that sleep while one does their I/O pass the GIL around less than threads in lanes do.
+
+A call that the keeper or the lookup would have to wait for, because it was made on their own
+thread, gets an engine for itself alone.
 """
 
 import socket
@@ -46,6 +49,7 @@ from .keeper import Keeper, NoThread
 from .polling import Bell, PollingRuntime
 
 _MAX_LANES = 32
+_CROWD = 16
 _DRAIN_POLL_SECONDS = 0.002
 # A waiter looks up this often, in case the one ahead was interrupted even in its leaving.
 _LONGEST_SLEEP_SECONDS = 1.0
@@ -55,6 +59,7 @@ class _SteeredPorts(Ports):
     """Steering makes every lane reopen its socket, so all lanes bind in the steering range."""
 
     def __init__(self, settings: Settings) -> None:
+        super().__init__()
         self._random_bytes = settings.random_bytes
 
     def first_choices(self) -> Iterable[int]:
@@ -114,6 +119,8 @@ class Pool(SyncLink):
     def call(self, start: Start) -> Complete:
         if self._needs_routing and (outcome := self._route(start)):
             return outcome
+        if self._keepers and self._keeper_has_crowd():
+            return self._call_elsewhere(start)
         call, lane = Call(start), None
         try:
             for lane in self._lanes:
@@ -126,6 +133,10 @@ class Pool(SyncLink):
             if self._closed:
                 driver.abort()
             driver.begin(call)
+            # Beside other callers, the reply has often come while this thread waited for the GIL.
+            # A poll would only give the GIL up once more.
+            if lane is not self._lanes[0] and call.outcome is None:
+                driver.runtime.read_without_polling()
             while call.outcome is None:
                 driver.runtime.run_once()
             del lane.borrower[None]
@@ -162,6 +173,12 @@ class Pool(SyncLink):
         if is_batched or (not self._has_servers and self._lookups.is_on_this_thread()):
             return self._call_elsewhere(start)
         return None
+
+    def _keeper_has_crowd(self) -> bool:
+        keeper = self._keepers[None]
+        # Within `max_queued` the keeper sheds no call, so idle lanes cost nobody a place.
+        most = self._settings.engine_options["max_queued"] - len(self._lanes)
+        return _CROWD <= len(keeper.callers) < most and keeper.is_prompt()
 
     def _call_elsewhere(self, start: Start) -> Complete:
         outcome = None

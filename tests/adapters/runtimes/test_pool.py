@@ -105,3 +105,27 @@ def test_without_threads_a_call_is_made_by_its_caller(settings, monkeypatch):
 def test_pickling_says_to_make_a_client_in_each_process(settings, duplicate):
     with pytest.raises(TypeError, match="make one in each process"):
         duplicate(Client(**settings))
+
+
+@pytest.mark.parametrize(("seconds_for_each_send", "joins"), [(0, True), (0.01, False)])
+def test_a_caller_joins_the_keepers_crowd_only_while_it_keeps_up(
+    settings, muted, monkeypatch, seconds_for_each_send, joins
+):
+    def note(sent):
+        senders.append(threading.current_thread())
+        time.sleep(seconds_for_each_send)
+
+    if joins:  # a busy test machine must not count as a thread that computes
+        monkeypatch.setattr("ratelimitly._runtimes.keeper._SLOW_JOB_MS", 60_000)
+    monkeypatch.setattr("ratelimitly._runtimes.pool._MAX_LANES", 1)
+    senders = []
+    with Client(**settings, socket_factory=Tap(note)) as client, ThreadPoolExecutor(20) as pool:
+        client.warm_up()
+        [lane] = client._link()._lanes
+        lane.borrower[None] = "somebody"
+        for _ in range(20):
+            pool.submit(outcome_of, lambda: client.check(ORDERS))
+        settle(lambda: len(senders) >= 20)
+        lane.borrower.clear()
+        assert outcome_of(lambda: client.check(ORDERS, timeout=0.2)) is TimedOut
+        assert (threading.current_thread() not in senders) is joins
