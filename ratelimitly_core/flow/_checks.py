@@ -1,22 +1,34 @@
 """Argument checks. Each returns its value, or raises an error that names the field."""
 
 import math
+import sys
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_LARGEST_FLOAT = int(sys.float_info.max)
 
 
 def integer(field: str, value: int, minimum: int = 1) -> int:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{field} must be an integer, not {type(value).__name__}")
-    if value < minimum:
+    if not minimum <= value <= _LARGEST_FLOAT:
+        number(field, value)  # counts meet floats too, and such a value may be too long to print
         raise ValueError(f"{field} must be at least {minimum}, not {value}")
+    return value
+
+
+def length(field: str, value: int) -> int:
+    if integer(field, value) > sys.maxsize:
+        raise ValueError(f"{field} must be at most {sys.maxsize:,}")
     return value
 
 
 def number(field: str, value: float) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{field} must be a number, not {type(value).__name__}")
+    if isinstance(value, int) and abs(value) > _LARGEST_FLOAT:
+        raise ValueError(f"{field} is too far from 0: a float holds at most 1.7e308")
     if not math.isfinite(value):
         raise ValueError(f"{field} must be finite, not {value}")
     return value

@@ -137,7 +137,15 @@ class SinkWriterMachine(Generic[T]):
 
     def measure(self, record: T) -> int:
         """The record's size, if it is one that may be written. This changes nothing."""
-        size = self._size_of(record)
+        try:
+            size = self._size_of(record)
+        except TypeError:
+            if self._size_of is not len or hasattr(record, "__len__"):
+                raise
+            raise TypeError(
+                f"a record of type {type(record).__name__} has no len(): give the writer "
+                "size_of, a function that returns a record's size in bytes"
+            ) from None
         if type(size) is not int or size < 0:
             _checks.integer("the result of size_of", size, 0)
         if size > self._config.max_record_size_in_bytes:

@@ -15,8 +15,9 @@ WINDOW = {
     "scaling_strategy": AIMD,
 }
 PHASE = {"duration_ms": 1, "capacity": 1, "latency_ms": 1}
-COUNT = [0, -1, 1.5, True, "1"]
-DURATION = [0, -1, math.nan, math.inf, "1", True]
+HUGE = [10**400, -(10**5000)]  # too large for a float, and too long to print
+COUNT = [0, -1, 1.5, True, "1", *HUGE]
+DURATION = [0, -1, math.nan, math.inf, "1", True, *HUGE]
 
 # What to call, arguments that it accepts, and bad values for each field.
 CASES = [
@@ -26,7 +27,7 @@ CASES = [
         {"failed_messages": 0, "batch_size": 1},
         {"failed_messages": [-1, 2], "started_ms": [math.nan]},
     ),
-    (flow.MovingAverage, {"window_size": 1}, {"window_size": COUNT}),
+    (flow.MovingAverage, {"window_size": 1}, {"window_size": [*COUNT, 2**64]}),
     (
         flow.AIMDScalingStrategy,
         {"rate_threshold": 1},
@@ -41,7 +42,7 @@ CASES = [
     (
         flow.PercentileBasedScalingStrategy,
         {"target_p95_ms": 5, "target_p99_ms": 5},
-        {"target_p95_ms": DURATION, "target_p99_ms": [4], "history_size": COUNT},
+        {"target_p95_ms": DURATION, "target_p99_ms": [4], "history_size": [*COUNT, 2**64]},
     ),
     (
         flow.CongestionControlRateLimitingStrategy,
@@ -139,3 +140,9 @@ def test_bad_arguments_are_refused_by_name(make, good, bad):
 def test_multi_tier_needs_strategies():
     with pytest.raises((TypeError, ValueError), match="strategies"):
         flow.MultiTierRateLimitingStrategy([NO_OP])
+
+
+def test_a_record_without_a_length_points_to_size_of():
+    machine = flow.SinkWriterMachine(configuration(), random=random.random)
+    with pytest.raises(TypeError, match=r"type int has no len.*size_of"):
+        machine.measure(5)
