@@ -137,6 +137,17 @@ class BaseSlot(Generic[_Sleepers]):
             self._leave("abandoned")
             raise
 
+    def _end_by_closing(self, unwinding: BaseException | None) -> None:
+        """Its response was closed, perhaps because `unwinding` is leaving the reader's code.
+
+        A reader that stops early, or has an error of its own, says nothing against the
+        destination. One that was cancelled is no sample.
+        """
+        if unwinding is None or isinstance(unwinding, GeneratorExit) or not is_interrupt(unwinding):
+            self._end()
+        else:
+            self._end(unwinding)
+
     def _outcome_of(self, error: BaseException | None) -> _Outcome:
         if error is None:
             return "succeeded"

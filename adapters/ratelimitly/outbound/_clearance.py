@@ -7,6 +7,7 @@ For that reason a request that meets a new hold on its way starts again, and ask
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from math import inf
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -54,6 +55,7 @@ class _Errand:
         self.origin = origin
         self.limits = limits
         self.outage: NoDecision | None = None
+        self.pause: Any = None  # a gate that holds this request alone, after no decision
         self.clock = clock
         self._deadline_ms = inf if timeout is None else clock() + timeout * 1000
 
@@ -116,8 +118,13 @@ class _Clearance(Generic[_Gate]):
     def _hold(self, origin: Hashable, seconds: float) -> None:
         gate = self._holds.setdefault(origin, self._open_gate())
         gate._hold(seconds, gate._clock())
+        with suppress(KeyError):  # another thread has just dropped it
+            self._holds.move_to_end(origin)
         if len(self._holds) > _MAX_HELD_ORIGINS:
             self._holds.popitem(last=False)
+
+    def _holds_on(self, errand: _Errand) -> list[_Gate]:
+        return [gate for gate in (errand.pause, self._holds.get(errand.origin)) if gate is not None]
 
     def _is_held(self, errand: _Errand) -> bool:
         gate = self._holds.get(errand.origin)
@@ -134,7 +141,9 @@ class _Clearance(Generic[_Gate]):
             logger.warning("%s", line)
         if self._on_no_decision == "wait":
             errand.outage = error
-            self._hold(errand.origin, _OUTAGE_PAUSE_SECONDS)
+            # Holding the origin would cost the other requests the grants that they are getting.
+            errand.pause = errand.pause or self._open_gate()
+            errand.pause._hold(_OUTAGE_PAUSE_SECONDS, errand.pause._clock())
         return self._on_no_decision == "send"
 
 
@@ -152,7 +161,7 @@ class Clearance(_Clearance[Gate]):
         return slot
 
     def _attempt(self, errand: _Errand) -> Slot | None:
-        if hold := self._holds.get(errand.origin):
+        for hold in self._holds_on(errand):
             with hold.slot(errand.seconds_left()):
                 pass
         slot, is_clear = self._gate.slot(errand.seconds_left()).__enter__(), False
@@ -188,7 +197,7 @@ class AsyncClearance(_Clearance[AsyncGate]):
         return slot
 
     async def _attempt(self, errand: _Errand) -> AsyncSlot | None:
-        if hold := self._holds.get(errand.origin):
+        for hold in self._holds_on(errand):
             async with hold.slot(errand.seconds_left()):
                 pass
         slot, is_clear = await self._gate.slot(errand.seconds_left()).__aenter__(), False

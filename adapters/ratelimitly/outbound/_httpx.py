@@ -3,6 +3,7 @@
 Each public module mixes these with its library's base classes, and names the library.
 """
 
+import sys
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from typing import Any, Self
 
@@ -18,6 +19,12 @@ class _Body:
     def __init__(self, stream: Any, slot: BaseSlot[Any]) -> None:
         self._stream = stream
         self._slot = slot
+        self._handled_before = sys.exception()
+
+    def _closed(self) -> None:
+        """Call it in a `finally`, where it sees what ended the reader or the closing itself."""
+        error = sys.exception()
+        self._slot._end_by_closing(None if error is self._handled_before else error)
 
 
 class Body(_Body):
@@ -35,7 +42,7 @@ class Body(_Body):
         try:
             self._stream.close()
         finally:
-            self._slot._end()
+            self._closed()
 
 
 class AsyncBody(_Body):
@@ -57,7 +64,7 @@ class AsyncBody(_Body):
                 await close_chunks()
             await self._stream.aclose()
         finally:
-            self._slot._end()
+            self._closed()
 
 
 class _Transport:
@@ -72,6 +79,15 @@ class _Transport:
                 f"transport must be an {self._library.__name__}.{kind.__name__}, not {found}"
             )
         return default() if transport is None else transport
+
+    def _check(self, request: Any) -> None:
+        """The other library's client would send the request, and then fail a bare assertion."""
+        ours, theirs = self._library.__name__, type(request).__module__.partition(".")[0]
+        if {ours, theirs} == {"httpx", "httpx2"} and not isinstance(request, self._library.Request):
+            raise TypeError(
+                f"this transport is for {ours}, but the request comes from {theirs}: "
+                f"import the transport from ratelimitly.outbound.{theirs}"
+            )
 
     def _error(self, refusal: NotSent, request: Any) -> Exception:
         kind = self._library.PoolTimeout if refusal.is_timeout else self._library.ConnectError
@@ -104,6 +120,7 @@ class SyncTransport(_Transport):
         self._transport = self._inner(transport, library.BaseTransport, library.HTTPTransport)
 
     def handle_request(self, request: Any) -> Any:
+        self._check(request)
         try:
             slot = self._clearance.wait(request, _origin(request), _timeout(request))
         except NotSent as refusal:
@@ -151,6 +168,7 @@ class AsyncTransport(_Transport):
         )
 
     async def handle_async_request(self, request: Any) -> Any:
+        self._check(request)
         try:
             slot = await self._clearance.wait(request, _origin(request), _timeout(request))
         except NotSent as refusal:

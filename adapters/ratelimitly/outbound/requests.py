@@ -107,8 +107,8 @@ def _end_with_connection(slot: Slot, raw: urllib3.HTTPResponse) -> None:
             finally:
                 if isinstance(error, urllib3.exceptions.HTTPError):
                     slot._leave("failed")
-                else:  # the reader's own exception says nothing against the destination
-                    slot._end(None if isinstance(error, Exception) else error)
+                else:
+                    slot._end_by_closing(error)
 
         return call
 

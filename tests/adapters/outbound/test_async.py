@@ -129,6 +129,76 @@ async def test_a_cancelled_request_or_read_is_no_sample(library):
     assert (strategy.outcomes, strategy.in_flight) == (["abandoned"] * 2, 0)
 
 
+@in_virtual_time
+async def test_a_cancellation_between_two_reads_is_no_sample_but_stopping_early_is(library):
+    class Endless(library.AsyncByteStream):
+        async def __aiter__(self):
+            await trio.sleep_forever()
+            yield b""
+
+    strategy = Recorder()
+    async with trio_client() as client:
+        answers = [library.Response(200, stream=Endless()) for _ in range(2)]
+        session, _ = mocked(library, client, *answers, gate=AsyncGate(strategy))
+        for seconds_of_work in (9, 0):
+            with trio.move_on_after(1):
+                async with session.stream("GET", URL):
+                    await trio.sleep(seconds_of_work)
+    assert strategy.outcomes == ["abandoned", "succeeded"]
+
+
+@in_virtual_time
+async def test_a_close_that_is_cancelled_is_no_sample(library):
+    class SlowToClose(library.AsyncByteStream):
+        async def aclose(self):
+            await trio.sleep_forever()
+
+    strategy = Recorder()
+    async with trio_client() as client:
+        answer = library.Response(200, stream=SlowToClose())
+        session, _ = mocked(library, client, answer, gate=AsyncGate(strategy))
+        with trio.move_on_after(1):
+            async with session.stream("GET", URL):
+                pass
+    assert strategy.outcomes == ["abandoned"]
+
+
+@in_virtual_time
+async def test_a_request_without_a_decision_holds_up_no_other(library):
+    def limits(request):
+        return [] if request.url.path == "/free" else [Limit("api", "9/s")]
+
+    async with trio_client(Partition(for_ms=3000)) as client, trio.open_nursery() as nursery:
+        session, arrivals = mocked(library, client, limits=limits, on_no_decision="wait")
+        nursery.start_soon(session.get, URL)
+        for _ in range(10):
+            await trio.sleep(0.1)
+            await session.get(URL + "free", timeout=0)
+    assert len(arrivals) == 11
+
+
+@in_virtual_time
+async def test_the_origin_held_longest_ago_is_forgotten_first(library, monkeypatch):
+    monkeypatch.setattr("ratelimitly.outbound._clearance._MAX_HELD_ORIGINS", 2)
+    answers = [library.Response(429, headers={"Retry-After": "9"}) for _ in range(4)]
+    async with trio_client() as client:
+        session, _ = mocked(library, client, *answers)
+        for port in (1, 2, 1, 3):
+            await session.get(f"http://127.0.0.1:{port}/")
+        with pytest.raises(library.PoolTimeout):
+            await session.get("http://127.0.0.1:1/", timeout=1)
+
+
+@in_virtual_time
+async def test_a_client_of_the_other_library_is_refused_before_anything_is_sent(library):
+    other = httpx2 if library is httpx else httpx
+    async with trio_client() as client:
+        session, arrivals = mocked(library, client)
+        with pytest.raises(TypeError, match=f"from ratelimitly.outbound.{other.__name__}$"):
+            await other.AsyncClient(transport=session._transport).get(URL)
+    assert arrivals == []
+
+
 def test_on_asyncio_and_real_sockets_a_stream_holds_its_slot(library):
     strategy = Recorder()
 

@@ -178,6 +178,22 @@ def test_a_stream_holds_its_slot_until_it_is_read_closed_or_cut(
     assert strategy.outcomes == ["succeeded", "succeeded", "failed", "failed"]
 
 
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [(KeyboardInterrupt, "abandoned"), (KeyError, "succeeded"), (GeneratorExit, "succeeded")],
+)
+def test_what_made_the_reader_close_a_stream(
+    library, open_session, server, strategy, error, outcome
+):
+    with (
+        open_session() as session,
+        pytest.raises(error),
+        closing(library.stream(session, server.url)),
+    ):
+        raise error
+    assert strategy.outcomes == [outcome]
+
+
 def test_a_refused_connection_is_a_failure(library, open_session, strategy):
     with serving() as gone:
         pass
