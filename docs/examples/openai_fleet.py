@@ -1,7 +1,8 @@
 """Three processes call a chat API with the `openai` package, and share its two quotas.
 
 It starts a mock of the API and a RateLimitly cluster on loopback, so it needs no key of either
-kind. The mock's window is seconds long, where a real provider's is a minute.
+kind. The mock's window is seconds long, where a real provider's is a minute. It also refuses
+one call in 50 for no reason. `work` is the part to copy: the rest is the mock and the report.
 """
 
 import argparse
@@ -36,7 +37,7 @@ def work(environ, port, window_ms, start, seconds):
     tokens = Limit("chat-tokens", f"{TOKEN_BUDGET} per {window_ms} ms", unit=100)
 
     def estimate(request):
-        return len(request.content) // 4
+        return int(request.headers.get("Content-Length", 0)) // 4
 
     def keep_asking(until):
         while time.monotonic() < until:
@@ -50,7 +51,7 @@ def work(environ, port, window_ms, start, seconds):
     with Client(
         environ["RATELIMITLY_AUTH_KEY"],
         dns_server=environ["RCLIENT_DNS_SERVER"],
-        policy=default_request_policy(600),  # patient, for a busy machine
+        policy=default_request_policy(600),  # long waits for replies, for a busy machine
     ) as client:
         transport = Transport(
             client=client,
@@ -74,7 +75,7 @@ def work(environ, port, window_ms, start, seconds):
 @dataclass
 class Call:
     arrived: float
-    tokens: int  # the prompt's, and the answer's once it is written
+    tokens: int  # the prompt's tokens, plus the answer's once it is written
     refusal: str | None
 
 
@@ -125,24 +126,25 @@ class Handler(BaseHTTPRequestHandler):
 
 def report(calls, window, seconds):
     served = [c for c in calls if not c.refusal and c.arrived < calls[0].arrived + seconds]
-    # Refused calls count here too, or the mock itself would keep this within the budget.
+    # Count refused calls too. Otherwise the mock's own refusals would hide any excess.
     busiest = max(
         sum(c.tokens for c in calls if 0 <= c.arrived - first.arrived < window) for first in calls
     )
     share = sum(call.tokens for call in served) / (TOKEN_BUDGET * seconds / window)
     print(f"calls served: {len(served)}")
-    print(f"429s at random: {sum(call.refusal == 'busy' for call in calls)}")
+    print(f"429s for no reason: {sum(call.refusal == 'busy' for call in calls)}")
     print(f"429s for a quota: {sum(call.refusal in ('requests', 'tokens') for call in calls)}")
     print(f"percent of the token budget used: {100 * share:.1f}")
     print(f"tokens over the budget in the busiest window: {max(0, busiest - TOKEN_BUDGET)}")
-    print(f"most that calls in flight can be short: {PROCESSES * THREADS_EACH * LONGEST_ANSWER}")
+    underestimate = PROCESSES * THREADS_EACH * LONGEST_ANSWER
+    print(f"tokens by which the calls in flight can be underestimated: {underestimate}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=5, help="how many to run for")
     parser.add_argument("--window-ms", type=int, default=4000, help="the API's window")
-    parser.add_argument("--margin-ms", type=int, default=100, help="for a request's way there")
+    parser.add_argument("--margin-ms", type=int, default=100, help="added to our window")
     options = parser.parse_args()
     # A request reaches the API a little after its grant, so our window is longer than the API's.
     our_window_ms = options.window_ms + options.margin_ms

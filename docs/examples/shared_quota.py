@@ -68,7 +68,8 @@ def report(arrivals, charges):
     delay_ms = max(
         arrived - granted for arrived, granted in zip(arrived_ms, granted_ms, strict=False)
     )
-    # The quota spaces the grants. A late request can arrive that much closer to the next window's.
+    # The quota limits grants, not arrivals. A delayed request can arrive in the next window, so
+    # count over a window that is shorter by the longest delay.
     span_ms = INGEST.window_size_ms - delay_ms
     busiest = max(
         bisect.bisect_left(arrived_ms, start_ms + span_ms) - index
@@ -78,7 +79,7 @@ def report(arrivals, charges):
     print(f"distinct records received: {len({record for _, record in arrivals})}")
     print(f"longest delay from grant to arrival, ms: {delay_ms:.0f}")
     print(f"quota per window: {INGEST.rate_limit}")
-    print(f"most received in a window less that delay: {busiest}")
+    print(f"most received in a window shortened by that delay: {busiest}")
 
 
 def main():

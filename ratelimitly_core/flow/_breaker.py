@@ -61,7 +61,7 @@ class CircuitBreakerRateLimitingStrategy:
     `on_transition(old, new, at_ms)` is called from the two `register` methods only, so the move
     to half-open is reported when the first probe starts, with the time at which it happened.
     Behind a gate or a writer, it is called just afterwards, outside their locks, and the move
-    is logged.
+    is logged: as a warning when it leaves the closed state, and otherwise as info.
     """
 
     def __init__(

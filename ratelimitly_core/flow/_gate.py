@@ -31,7 +31,8 @@ class StrategyGate:
 
     The caller names each call with any hashable value, such as a new `object()`. The gate takes
     no lock and calls no listener. After each step, wake the calls that `take_woken` names, call
-    `take_notices`, release any lock of your own, and run what it returned.
+    `take_notices`, release any lock of your own, and run what it returned. A breaker's move is
+    among those notices as a `BreakerChange`, which you can log.
     """
 
     def __init__(self, strategy: BasicRateLimitingStrategy, *, max_queued: int = 65_536) -> None:

@@ -16,7 +16,17 @@ class Gate(BaseGate):
 
     `failed_if_raises` is an exception class, a tuple of them, or a function of the exception.
     `failed_if_returns` is a function of a decorated call's result. The strategy is the gate's
-    own: give it to nothing else.
+    own: give it to nothing else. Without `runtime`, a caller waits on gevent's hub if gevent has
+    patched `threading`, or if a greenlet of its thread has used the gate.
+
+    - A call inside another slot of the same thread or task needs a second slot, and goes first in
+      line. If every slot belongs to a caller that waits like this, it raises `HeldBack` rather
+      than deadlock.
+    - A signal handler or finalizer that interrupts the gate's own bookkeeping gets `HeldBack`.
+    - A slot that is never left comes free when it is garbage-collected.
+    - If an interrupt lands inside the strategy, the gate may free the slot twice rather than lose
+      it. The library's strategies refuse the second time, but a plain counter ends up one too low.
+    - A forked child starts with every slot free.
     """
 
     def __init__(
@@ -41,7 +51,10 @@ class Gate(BaseGate):
 
 
 class AsyncGate(BaseGate):
-    """The same for asyncio, trio and anyio tasks, on the loop's clock. It needs no starting."""
+    """`Gate` for asyncio, trio and anyio tasks. It needs no starting.
+
+    It follows the loop's clock, trio's `MockClock` included.
+    """
 
     def __init__(
         self,

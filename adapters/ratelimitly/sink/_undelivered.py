@@ -18,7 +18,8 @@ def undelivered_records(error: BaseException) -> list[Any]:
     """The records that sink writers left undelivered when `error` ended their blocks.
 
     It looks inside exception groups, and along causes and contexts. Each writer's records come
-    once, in the order written.
+    once, in the order written. So an earlier failure's records come too, if that failure was still
+    being handled. The attribute `error.undelivered_records` has only the innermost writer's.
     """
     related = list(_related(error))
     found: dict[object, list[Any]] = {}

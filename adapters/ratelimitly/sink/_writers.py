@@ -49,6 +49,18 @@ class AsyncSinkWriter(_Writer[T]):
     A clean exit delivers everything. Records that can't be delivered go to
     `on_undelivered(records, error)`, a plain or an async function. Without it they stay in
     `snapshot()`, and `undelivered_records(error)` finds them on the exception that leaves.
+
+    An async `on_undelivered` is awaited even if the block was cancelled. If it still runs
+    `request_timeout_ms` after closing, it is cancelled, and the records stay in the writer.
+
+    One coordinator keeps the writer's books. It calls the strategy, and `==` on copies of records
+    that `send` returned. `size_of`, and the iterable given to `restore`, run in the caller. `send`,
+    any iterable that it returns, and an async `on_undelivered` run in tasks. A plain
+    `on_undelivered`, listeners and log handlers run between the coordinator's steps, in order.
+    `write` yields to the event loop when it waits, and at least every 100 records.
+
+    If a signal handler's exception lands in the coordinator, the writer stops and hands back its
+    records. Those that `on_undelivered` was getting at that moment also stay in `snapshot()`.
     """
 
     _runtime: AsyncRuntime
@@ -170,7 +182,17 @@ class SinkWriter(_Writer[T]):
     `runtime="gevent"`. That is the default if gevent has patched `threading`, or if the block
     is entered in a `gevent.Greenlet`.
 
-    A thread can't be stopped, so a `send` that has timed out runs on beside its retry.
+    A thread can't be stopped, so a `send` that has timed out runs on beside its retry, and its
+    result is ignored. Threads that write at the same instant can each overfill the buffer by one
+    record. In a forked child, `write`, `flush` and `restore` raise `RuntimeError`.
+
+    Listeners and log handlers run in the background too, in order. `flush` and the end of the
+    block wait up to a second for them. If they fall 10,000 calls behind, the oldest are dropped.
+
+    A signal handler or a finalizer may call the writer, even during another call. A handler's
+    exception, such as `KeyboardInterrupt`, reaches the caller and leaves the writer working. An
+    interrupted `write` takes its record back if it still can, so write it again if a duplicate is
+    better than a gap. On gevent the exception can also land in the coordinator, as on a loop.
     """
 
     _runtime: SyncRuntime
