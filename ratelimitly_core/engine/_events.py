@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .._values import RateLimitResult, ServerEndpoint
-from ..errors import ERROR_FOR_STATUS, NoDecision
+from ..errors import ERROR_FOR_STATUS, NoDecision, TimedOut
 
 SendKind = Literal["request", "replay", "delivery", "report"]
+
+_UNSENT = "This request was never sent: it was waiting for the DNS lookup, or in the queue"
 
 
 @dataclass(slots=True)
@@ -47,7 +49,10 @@ class Complete:
 
     def error(self) -> NoDecision:
         """The exception that stands for this status, which must not be `RCLIENT_OK`."""
-        return ERROR_FOR_STATUS[self.status](may_have_charged=self.may_have_charged)
+        kind = ERROR_FOR_STATUS[self.status]
+        if kind is TimedOut and not self.may_have_charged:
+            return TimedOut(f"{kind()}. {_UNSENT}")
+        return kind(may_have_charged=self.may_have_charged)
 
 
 @dataclass(slots=True)

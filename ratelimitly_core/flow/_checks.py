@@ -1,12 +1,12 @@
 """Argument checks. Each returns its value, or raises an error that names the field."""
 
 import math
-import sys
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_LARGEST_FLOAT = int(sys.float_info.max)
+_LARGEST_FLOAT = int(1.7e308)
+_LONGEST_SEQUENCE = 2**63 - 1
 
 
 def integer(field: str, value: int, minimum: int = 1) -> int:
@@ -19,8 +19,8 @@ def integer(field: str, value: int, minimum: int = 1) -> int:
 
 
 def length(field: str, value: int) -> int:
-    if integer(field, value) > sys.maxsize:
-        raise ValueError(f"{field} must be at most {sys.maxsize:,}")
+    if integer(field, value) > _LONGEST_SEQUENCE:
+        raise ValueError(f"{field} must be at most {_LONGEST_SEQUENCE:,}")
     return value
 
 

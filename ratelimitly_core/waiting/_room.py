@@ -114,7 +114,7 @@ class WaitingRoom:
         if self._waiters or self._lines:
             return None
         if len(limits) != 1 or limits[0].tokens_requested > limits[0].rate_limit:
-            _costs_by_bucket(limits)
+            _costs_by_bucket(limits)  # for its error
         return Ask(timeout_ms) if 0 < timeout_ms < inf else _ASK_WITHOUT_TIMEOUT
 
     def note_grant(self, limits: Sequence[Limit], *, now_ms: float) -> None:

@@ -4,6 +4,7 @@ usage: contender.py NAME KEY CALLERS PORT...
 Each line on standard input is a number of seconds to run for, answered by one line of JSON.
 """
 
+import importlib
 import json
 import os
 import select
@@ -147,12 +148,17 @@ def run_acquire():
     run_check("acquire")
 
 
-def run_check_async(method="check"):
+def serve_on_chosen_loop(call, arguments):
     import asyncio
 
+    run = importlib.import_module(os.environ.get("LOOP", "asyncio")).run
+    run(serve_async(asyncio.TaskGroup, call, arguments, bool))
+
+
+def run_check_async(method="check"):
     ask = getattr(ratelimitly.AsyncRateLimitlyClient(key, **options), method)
     limit = ratelimitly.Limit("api", f"{RATE}/second")
-    asyncio.run(serve_async(asyncio.TaskGroup, lambda user: ask(limit.per(user)), USERS, bool))
+    serve_on_chosen_loop(lambda user: ask(limit.per(user)), USERS)
 
 
 def run_acquire_async():

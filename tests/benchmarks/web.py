@@ -49,7 +49,8 @@ def divided(above, below):
 @click.command(help=__doc__)
 @click.option("--rounds", default=41, type=click.IntRange(2), help="Slices for each case.")
 @click.option("--seconds", default=0.15, help="The length of a slice.")
-def main(rounds, seconds):
+@click.option("--loop", default="asyncio", type=click.Choice(["asyncio", "uvloop"]))
+def main(rounds, seconds, loop):
     with ExitStack() as stack:
         responder = stack.enter_context(servers.responder(1))
         redis_port = stack.enter_context(servers.redis())
@@ -57,7 +58,8 @@ def main(rounds, seconds):
         for name in dict.fromkeys(case_names()):
             program = CONTENDER if name in BARE_CALLS else WEB_CONTENDER
             command = (sys.executable, program, name, servers.KEY, 1, *responder.ports)
-            cases[name] = start_case(stack, ("env", f"REDIS_PORT={redis_port}", *command))
+            settings = f"REDIS_PORT={redis_port}", f"LOOP={loop}"
+            cases[name] = start_case(stack, ("env", *settings, *command))
         take_turns(cases, rounds, seconds)
     for name, case in cases.items():
         print(f"{name:32} {median(case.cpu) * 1e6:6.1f} µs of CPU")

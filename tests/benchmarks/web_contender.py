@@ -3,7 +3,6 @@
 Its name is FRAMEWORK or FRAMEWORK+LIMITER. Each limiter holds one route to a rate by address.
 """
 
-import asyncio
 import io
 import os
 
@@ -190,7 +189,7 @@ def main():
 
         if limiter_name == "middleware":
             app = with_middleware(app, asgi, AsyncRateLimitlyClient)
-        asyncio.run(contender.serve_async(asyncio.TaskGroup, asgi_caller(app), ADDRESSES, bool))
+        contender.serve_on_chosen_loop(asgi_caller(app), ADDRESSES)
     else:
         from ratelimitly import wsgi
 

@@ -172,3 +172,11 @@ def test_supposing_never_turns_a_denial_or_a_missing_reading_into_a_grant():
     assert not reading.supposing([API, DAILY])
     assert decide([(API.cost(0), 1, 0)]).supposing([API]).denied_by == (API,)
     assert decide([(API.cost(0), 0, 0)], [(DATABASE, 50)]).supposing([API]).denied_by == (DATABASE,)
+
+
+def test_a_timeout_says_whether_the_request_was_sent():
+    sent, unsent = (
+        Complete(1, core.RCLIENT_ERR_TIMEOUT, None, each).error() for each in (True, False)
+    )
+    assert (sent.may_have_charged, "DNS" in str(sent)) == (True, False)
+    assert (unsent.may_have_charged, "DNS" in str(unsent)) == (False, True)

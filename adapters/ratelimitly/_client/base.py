@@ -200,9 +200,13 @@ def split(items: Iterable[Limit | Guard]) -> tuple[list[Limit], list[Guard]]:
         elif isinstance(item, Guard):
             guards.append(item)
         else:
+            advice = "pass them one by one, or unpack a list with *"
+            if isinstance(item, int | float):
+                advice = "give a timeout as timeout=, and a cost as limit.cost(...)"
+            elif isinstance(item, str):
+                advice = "give a rate as Limit(name, rate), and a user as limit.per(...)"
             raise TypeError(
-                f"limits must each be a Limit or a Guard, not {type(item).__name__}: "
-                "pass them one by one, or unpack a list with *"
+                f"limits must each be a Limit or a Guard, not {type(item).__name__}: {advice}"
             )
     return limits, guards
 

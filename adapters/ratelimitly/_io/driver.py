@@ -148,7 +148,7 @@ class Driver(Generic[_Runtime]):
         if self._policy is not self._settings.policy:
             engine.policy = self._policy = self._settings.policy
         now_ms = self.runtime.now_ms()
-        if type(start) is tuple:
+        if isinstance(start, tuple):
             resources, guards, label, timeout_ms = start
             call.handle = engine.submit(
                 resources, guards, label, now_ms=now_ms, timeout_ms=timeout_ms

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from .._log import logger
 from .threads import start_thread
@@ -34,8 +34,13 @@ class Runtime(ABC):
     busy_message = "this client is in use on another running event loop: make one for each loop"
     """The error for a call from elsewhere while this loop is running."""
 
-    def __init__(self) -> None:
-        self.__thread = threading.get_ident()
+    __thread: int
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # Not in `__init__`, which a subclass need not call.
+        runtime = super().__new__(cls)
+        runtime.__thread = threading.get_ident()
+        return runtime
 
     @abstractmethod
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:

@@ -23,7 +23,7 @@ from .sockets import SocketFactory
 Resolver = Callable[[str], Iterable[ServerEndpoint]]
 
 _FITS_ANY_KEY = default_request_policy(unit_ms=1)
-# Linux's `getrandom` is the source behind `urandom`, but keeps the GIL, which threads wait to regain.
+# On Linux this is the source behind `urandom`. It keeps the GIL, which can take long to regain.
 _random_bytes: Callable[[int], bytes] = getattr(os, "getrandom", os.urandom)
 
 

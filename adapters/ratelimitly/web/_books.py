@@ -1,6 +1,7 @@
 """One judge's counters and its record of grants, safe to use from any thread."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TypeVar
@@ -9,6 +10,8 @@ from ratelimitly_core import Limit
 from ratelimitly_core.ledger import OwnGrants
 
 _Result = TypeVar("_Result")
+
+_MOST_UNENTERED = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,27 +38,33 @@ class Books:
     def __init__(self, max_buckets: int) -> None:
         self._max_buckets = max_buckets
         self._grants: OwnGrants | None = None
+        # Entering many grants at once takes one lock, and finds the processor's caches warm.
+        self._unentered: deque[tuple[Sequence[Limit], float, float]] = deque()
         self._counts = {field.name: 0 for field in fields(MiddlewareStatistics)}
         # Reentrant, for a finalizer or a signal handler that serves a request of its own.
         self._lock = threading.RLock()
 
     def statistics(self) -> MiddlewareStatistics:
-        return MiddlewareStatistics(**self._counts)
+        return self.consult(lambda _: MiddlewareStatistics(**self._counts))
 
     def count(self, name: str) -> None:
         with self._lock:
             self._counts[name] += 1
 
     def count_grant(self, limits: Sequence[Limit], asked_ms: float, now_ms: float) -> None:
-        with self._lock:
-            self._counts["granted"] += 1
-            grants, self._grants = self._grants or OwnGrants(self._max_buckets), None
-            grants.enter(limits, asked_ms=asked_ms, now_ms=now_ms)
-            self._grants = grants
+        self._unentered.append((tuple(limits), asked_ms, now_ms))
+        if len(self._unentered) >= _MOST_UNENTERED:
+            self.consult(bool)
 
     def consult(self, step: Callable[[OwnGrants], _Result]) -> _Result:
         with self._lock:
-            grants, self._grants = self._grants or OwnGrants(self._max_buckets), None
+            grants, self._grants = self._grants, None
+            if grants is None:
+                grants = OwnGrants(self._max_buckets)
+            while self._unentered:
+                limits, asked_ms, now_ms = self._unentered.popleft()
+                self._counts["granted"] += 1
+                grants.enter(limits, asked_ms=asked_ms, now_ms=now_ms)
             result = step(grants)
             self._grants = grants
         return result

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from .._extras import needs_extra
 from ..blocking import Client
+from ._arguments import require_known
 from ._judge import Judge, Raw
 from ._request import DECISION_KEY
 from ._rules import Site, SiteOptions
@@ -20,11 +20,13 @@ with needs_extra("django"):
     from django.utils.module_loading import import_string
 
 _NAMES = ["CLIENT", "ON_UNAVAILABLE", *(name.upper() for name in SiteOptions.__annotations__)]
+_NO_USER: Any = object()
 _IMPORTED = ("CLIENT", "ON_UNAVAILABLE", "RESPOND", "ON_VERDICT", "ADDRESS")
 
 
 class Project:
     def __init__(self, setting: object) -> None:
+        require_known(setting if isinstance(setting, Mapping) else (), _NAMES)
         if not isinstance(setting, Mapping) or "ON_UNAVAILABLE" not in setting:
             raise ValueError(
                 'it must be a dict that says what to do in an outage, as {"ON_UNAVAILABLE": '
@@ -32,9 +34,6 @@ class Project:
             )
         options = {}
         for name, value in setting.items():
-            if name not in _NAMES:
-                names = get_close_matches(str(name).upper(), _NAMES, 1) or _NAMES
-                raise ValueError(f"{name!r} is not a setting: use {', '.join(names)}")
             is_path = name in _IMPORTED and isinstance(value, str) and "." in value
             options[name.lower()] = import_string(value) if is_path else value
         self.has_address = "address" in options
@@ -68,7 +67,10 @@ def project() -> Project:
 
 
 def user_id(request: Any) -> str | None:
-    user = request.user
+    if (user := getattr(request, "user", _NO_USER)) is _NO_USER:
+        raise ImproperlyConfigured(
+            'key="user" needs request.user: add AuthenticationMiddleware to MIDDLEWARE'
+        )
     return str(user.pk) if user and user.is_authenticated else None
 
 

@@ -20,6 +20,7 @@ from .._client.base import BaseClient, split
 from .._client.interfaces import AsyncClient, SyncClient
 from .._client.sync import SyncMethods
 from .._log import Throttle
+from ._arguments import read_switch
 from ._books import Books, MiddlewareStatistics
 from ._check import Check, Limits, as_check, is_callers_fault
 from ._log import log_sparingly
@@ -92,6 +93,8 @@ class BaseJudge(Generic[_Client]):
                 raise TypeError(f"{name} must be a function, not {type(callback).__name__}")
         if iscoroutinefunction(on_verdict):
             raise TypeError("on_verdict must be a plain function, not an async one")
+        if isinstance(client, type):
+            raise TypeError(f"client must be a client, not its class: pass {client.__name__}()")
         self._require_client(client)
         self._require_callbacks(on_unavailable, respond)
         self._client = client
@@ -100,10 +103,10 @@ class BaseJudge(Generic[_Client]):
         self._own_admit = MethodType(methods.admit, client)
         self._on_unavailable = on_unavailable
         self._timeout = None if timeout is None else require_number("timeout", timeout)
-        self._rate_headers = rate_headers
+        self._rate_headers = read_switch("rate_headers", rate_headers)
         self._reset_headers = read_reset_headers(reset_headers)
         self._respond = respond
-        self._shadow = shadow
+        self._shadow = read_switch("shadow", shadow)
         self._on_verdict = on_verdict
         self._books = Books(require_int("max_local_buckets", max_local_buckets, 1))
         self._throttle = Throttle()
@@ -305,7 +308,7 @@ class Judge(BaseJudge[SyncClient]):
             verdict._block = block
             if not decision.guards:
                 self.finish(verdict, 200)  # so that the response needn't be watched
-        return self._announce(verdict)
+        return self._announce(verdict) if self._on_verdict is not None else verdict
 
     def finish(self, verdict: Verdict, status: int = 500) -> None:
         """Report the time since a grant to its guards. Only the first call does anything.
@@ -375,7 +378,7 @@ class AsyncJudge(BaseJudge[AsyncClient]):
             verdict._block = block
             if not decision.guards:
                 await self.finish(verdict, 200)
-        return self._announce(verdict)
+        return self._announce(verdict) if self._on_verdict is not None else verdict
 
     async def finish(self, verdict: Verdict, status: int = 500) -> None:
         """As `Judge.finish`."""

@@ -19,9 +19,9 @@ from ._addresses import (
     read_address,
     read_network,
 )
+from ._arguments import read_header_name
 from ._log import log_sparingly
 from ._request import Request, quoted
-from ._response import require_header_name
 
 KeyFunction = Callable[[Request | Mapping[str, Any]], str]
 
@@ -50,7 +50,8 @@ def by_address(
     """
     if isinstance(trusted_proxies, str):
         raise TypeError("trusted_proxies must be a list, such as ['10.0.0.0/8'], not a str")
-    hops_in = forwarded_hops if require_header_name(header).lower() == "forwarded" else listed_hops
+    header = read_header_name(header)
+    hops_in = forwarded_hops if header.lower() == "forwarded" else listed_hops
     require_int("ipv6_prefix", ipv6_prefix, 1, 128)
     proxies = [str(proxy) for proxy in trusted_proxies]
     if require_int("trusted_hops", trusted_hops, 0, _MOST_HOPS) and proxies:
@@ -95,14 +96,19 @@ def by_address(
             warn_of_entry(entry)
         return nearest
 
+    if header.lower() != "x-forwarded-for" and not (proxies or trusted_hops):
+        warn("is not read without trusted_proxies or trusted_hops")
     behind_proxies = behind_counted_proxies if trusted_hops else behind_listed_proxies
 
     def key(request: Request | Mapping[str, Any]) -> str:
-        request = _as_request(request)
+        if type(request) is not Request:
+            request = _as_request(request)
         found, is_trusted = read((request.peer or "")[:_LONGEST_ADDRESS])
         may_be_proxy = is_trusted or trusted_hops or (trusts_unix and found is None)
         if may_be_proxy and (value := request.header(header)):
             found = behind_proxies(value, found)
+        elif trusted_hops:
+            warn(f"is missing although trusted_hops={trusted_hops}")
         return found or "unknown"
 
     return key
@@ -113,7 +119,7 @@ def by_header(name: str, *, fallback: Callable[[Request], str] | None = None) ->
 
     Requests without the header are keyed by `fallback`, or else share one key.
     """
-    name = require_header_name(name).lower()
+    name = read_header_name(name).lower()
     if fallback is not None and not callable(fallback):
         raise TypeError(f"fallback must be a function, not {type(fallback).__name__}")
     clean = _clean_credentials if name in ("authorization", "proxy-authorization") else str.strip

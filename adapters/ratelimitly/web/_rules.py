@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from ratelimitly_core import Guard, Limit
 
+from ._arguments import read_methods, require_arguments
 from ._check import Check
 from ._judge import MOST_LIMITS, Options, Raw
 from ._keys import KeyFunction, by_address
-from ._response import require_header_name
 
 Rates = str | Limit | Guard | Check | Sequence[str | Limit | Guard]
 
@@ -37,6 +37,8 @@ class Site:
             raise TypeError("address must be a function, such as by_address(trusted_hops=1)")
         if not isinstance(prefix, str):
             raise TypeError(f"prefix must be a str, not {type(prefix).__name__}")
+        require_arguments("key", key)
+        require_arguments("address, such as what by_address() returns,", address, "request")
         self.address = address or by_address()
         self.prefix = prefix
         self.key = key
@@ -68,7 +70,7 @@ class Rule:
         self.choose = limits if callable(limits) else None
         self.parts = None if callable(limits) else _read(limits)
         self.key, self.kind, self.cost, self.name = key, kind, cost, name
-        self.methods = None if methods is None else _read_methods(methods)
+        self.methods = None if methods is None else read_methods(methods)
         # Made here only so that a mistake in them shows at start-up.
         self.fixed: list[Limit | Guard] = []
         if self.parts is not None:
@@ -85,6 +87,11 @@ class Rule:
     @property
     def callbacks(self) -> tuple[object, ...]:
         return self.choose, self.key, self.cost
+
+    def require_arguments(self, *arguments: str, is_dependency: bool = False) -> None:
+        require_arguments("limits", None if is_dependency else self.choose, *arguments)
+        require_arguments("key", self.key, *arguments)
+        require_arguments("cost", self.cost, *arguments)
 
     def covers(self, method: str) -> bool:
         return self.methods is None or method.upper() in self.methods
@@ -178,14 +185,3 @@ def _read(limits: object) -> _Parts:
     entries = list(limits)
     rates = tuple([each for each in entries if isinstance(each, str)])
     return _Parts(rates, Check(*[it for it in entries if not isinstance(it, str)]).limits, None)
-
-
-def _read_methods(methods: str | Iterable[str]) -> frozenset[str]:
-    names = methods.replace(",", " ").split() if isinstance(methods, str) else list(methods)
-    try:
-        found = {require_header_name(name).upper() for name in names}
-    except (TypeError, ValueError):
-        found = set()
-    if not found:
-        raise ValueError(f"methods must name HTTP methods, as ['POST', 'PUT'], not {methods!r}")
-    return frozenset(found | {"HEAD"} if "GET" in found else found)  # both run the same view

@@ -63,6 +63,7 @@ def limit(
     kind, function = _read_key(key) if isinstance(key, str) else (FUNCTION, key)
     rule = Rule(limits, key=function, cost=cost, name=name, methods=methods, kind=kind)
     refuse_async(*rule.callbacks)
+    rule.require_arguments("request")
     if settings.configured:
         get_judge()._require_sendable(rule.fixed)
 

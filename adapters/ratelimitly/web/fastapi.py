@@ -2,17 +2,19 @@
 
 FastAPI runs a route's dependencies one after another. Each of ours adds its limits to the request's
 question, and the last of them asks it. If some other dependency ends the request before that, as a
-failed sign-in does, the limits that were reached are asked about on the way out.
+failed sign-in does, our middleware asks about the limits that were reached before it lets the
+response out. A dependency with `yield` could do that too, but costs more than a decision does.
 """
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, NoReturn, TypeVar, Unpack
 
 from ratelimitly_core import Limit
 
 from .._client.interfaces import AsyncClient
 from .._extras import needs_extra
+from ._arguments import require_known
 from ._asgi import App, Lifespan, refuse, watched
 from ._check import was_raised_in
 from ._judge import AsyncJudge, OnUnavailable
@@ -23,9 +25,10 @@ from ._rules import Question, Rates, Rule, Site, SiteOptions, is_exempt
 from ._verdict import Verdict
 
 with needs_extra("fastapi"):
-    from fastapi import Depends, FastAPI, HTTPException
+    from fastapi import Depends, FastAPI, HTTPException, params
     from fastapi.requests import HTTPConnection
     from fastapi.routing import iter_route_contexts
+    from starlette.middleware.exceptions import ExceptionMiddleware
     from starlette.routing import Match
 
 __all__ = ["Limiter"]
@@ -40,6 +43,14 @@ _REFUSALS = {
 class _Settings(SiteOptions, total=False):
     client: AsyncClient
     on_unavailable: OnUnavailable
+
+
+class _Dependency(params.Depends):
+    def __call__(self, endpoint: object) -> NoReturn:
+        raise TypeError(
+            "limiter.limit(...) is a dependency, not a decorator: write "
+            "@app.get(path, dependencies=[limiter.limit(...)])"
+        )
 
 
 class _Route(NamedTuple):
@@ -63,28 +74,55 @@ class _Application:
 class _Visit:
     """One request's state."""
 
-    def __init__(self, application: _Application) -> None:
+    def __init__(self, application: _Application, scope: Any, send: Any) -> None:
         self.application = application
+        self.scope = scope
         self.verdicts: list[Verdict] = []
         self.question: Question | None = None
         self.is_exempt = False
         self.awaited: set[Rule] = set()
-        self.custom_refusal: Response | None = None
-
-    async def ask(self, scope: Any) -> None:
-        assert self.question is not None
-        limits = self.question.take()
-        self.follow(await self.application.judge.decide(scope, lambda _: limits))
-
-    async def refuse_invalid(self, scope: Any, error: ValueError | OverflowError) -> None:
-        self.follow(await self.application.judge._refuse_invalid(Request(scope), error))
+        # A refusal that the middleware sends in place of the application's response.
+        self.replacement: Response | HTTPException | None = None
+        self._plain_send = self._send = send
 
     def follow(self, verdict: Verdict) -> None:
         self.verdicts.append(verdict)
+        if verdict.refusal or verdict._standings or verdict.is_timing:
+            self._send = watched(self._plain_send, self.application.judge, self.verdicts)
         if (refusal := verdict.refusal) is not None:
-            self.custom_refusal = refusal if verdict._is_custom else None
+            self.replacement = refusal if verdict._is_custom else None
             detail = "Refused" if verdict._is_custom else None
             raise HTTPException(refusal.status, detail, dict(refusal.headers))
+
+    async def refuse_invalid(self, error: ValueError | OverflowError) -> None:
+        self.follow(await self.application.judge._refuse_invalid(Request(self.scope), error))
+
+    async def ask_late(self) -> None:
+        """The request is ending before its last limit was reached."""
+        if self.question:
+            limits = self.question.take()
+            try:
+                self.follow(await self.application.judge.decide(self.scope, lambda _: limits))
+            except HTTPException as refusal:
+                self.replacement = self.replacement or refusal
+
+    async def send(self, message: Any) -> None:
+        if self.awaited:
+            await self.ask_late()
+        if self.replacement is None:
+            await self._send(message)
+
+    async def send_replacement(self, receive: Any) -> None:
+        replacement, scope = self.replacement, self.scope
+        if isinstance(replacement, Response):
+            await refuse(replacement, scope, receive, self._plain_send)
+        elif replacement is not None:
+
+            async def fail(*_: object) -> None:
+                raise replacement
+
+            handled = ExceptionMiddleware(fail, scope["app"].exception_handlers)
+            await handled(scope, receive, self._send)
 
 
 class Limiter:
@@ -95,12 +133,12 @@ class Limiter:
     """
 
     def __init__(self, app: FastAPI | None = None, **settings: Unpack[_Settings]) -> None:
+        require_known(settings, _Settings.__annotations__)
         self._settings = settings
         self._visit_key = f"ratelimitly.fastapi.{id(self)}"
         self._application: _Application | None = None
         self._rules: dict[object, Rule] = {}
         self._exempt: set[object] = set()
-        self._watch = self._new_dependency(None)
         if app is not None:
             self.init_app(app)
 
@@ -108,12 +146,15 @@ class Limiter:
         """Add the middleware that writes the headers, and the refusals to the OpenAPI document."""
         if not isinstance(app, FastAPI):
             raise TypeError(f"app must be a FastAPI, not {type(app).__name__}")
+        require_known(settings, _Settings.__annotations__)
         merged: dict[str, Any] = {**self._settings, **settings}
         application = _Application(app, **merged)
         for rule in self._rules.values():
             application.judge._require_sendable(rule.fixed)
         self._application = application
         app.add_middleware(_Layer, application, self._visit_key)
+        # Innermost, so that a refusal which it sends gets the others' headers, such as CORS's.
+        app.user_middleware.append(app.user_middleware.pop(0))
         plain_openapi = app.openapi
         app.openapi = lambda: self._describe(app, plain_openapi())  # type: ignore[method-assign]
 
@@ -139,11 +180,12 @@ class Limiter:
         A rate has a bucket for each route and `key`, and routes with the same `name` share them.
         """
         rule = Rule(limits, key=key, cost=cost, name=name, methods=methods)
+        rule.require_arguments("request", is_dependency=True)
         if self._application is not None:
             self.judge._require_sendable(rule.fixed)
         dependency = self._new_chooser(rule) if rule.choose else self._new_dependency(rule)
         self._rules[dependency] = rule
-        return Depends(dependency)
+        return _Dependency(dependency)
 
     def exempt(self, endpoint: _Endpoint) -> _Endpoint:
         """A decorator that frees a route from this limiter's limits, wherever they were given."""
@@ -154,25 +196,22 @@ class Limiter:
 
     # One request
 
-    def _new_dependency(self, rule: Rule | None) -> Callable[..., AsyncIterator[_Visit]]:
-        """It adds a fixed rule, if it has one. FastAPI throws the errors of later ones into it."""
-
-        async def rate_limit(connection: HTTPConnection) -> AsyncIterator[_Visit]:
-            visit = self._visit_of(connection.scope)
-            if rule is not None:
-                await self._add(visit, connection, rule, None)
-            try:
-                yield visit
-            except Exception as error:
-                if visit.question:
-                    await visit.ask(connection.scope)
-                if visit.awaited and isinstance(error, ValueError) and _is_bad_request(error):
-                    visit.awaited.clear()
-                    await visit.refuse_invalid(connection.scope, error)
-                    raise HTTPException(400) from error  # shadow mode can't resume a dependency
-                raise
+    def _new_dependency(self, rule: Rule) -> Callable[..., Any]:
+        async def rate_limit(connection: HTTPConnection) -> None:
+            await self._add(self._visit_of(connection.scope), connection, rule, None)
 
         return rate_limit
+
+    async def _watch(self, connection: HTTPConnection) -> AsyncIterator[_Visit]:
+        """It comes before a function that chooses limits. FastAPI throws that one's errors in."""
+        visit = self._visit_of(connection.scope)
+        try:
+            yield visit
+        except ValueError as error:
+            if visit.awaited and _is_bad_request(error):
+                await visit.refuse_invalid(error)
+                raise HTTPException(400) from error  # shadow mode can't resume a dependency
+            raise
 
     def _new_chooser(self, rule: Rule) -> Callable[..., Any]:
         assert rule.choose is not None
@@ -197,6 +236,7 @@ class Limiter:
             raise RuntimeError("call limiter.init_app(app) before the application serves")
         if visit.question is None:
             route = self._route_of(visit.application, scope)
+            visit.scope = scope  # a middleware on the way may have made a copy
             visit.question = Question(visit.application.site, route.name, scope)
             visit.is_exempt = route.is_exempt
             overrides = getattr(scope["app"], "dependency_overrides", None)
@@ -217,10 +257,11 @@ class Limiter:
                 cost = await result(rule.cost(connection)) if callable(rule.cost) else rule.cost
                 question.add(rule, chosen, kind, key, cost)
             except (ValueError, OverflowError) as error:
-                await visit.refuse_invalid(scope, error)
+                await visit.refuse_invalid(error)
         visit.awaited.discard(rule)
         if not visit.awaited:
-            await visit.ask(scope)
+            limits = question.take()
+            visit.follow(await visit.application.judge.decide(scope, lambda _: limits))
 
     # Routes
 
@@ -234,7 +275,10 @@ class Limiter:
             # An included router's WebSocket routes are copies, and complete as they are.
             application.routes[id(declared)] = found or [self._read_route(declared, "")]
         *others, last = application.routes[id(declared)]
-        return next((it for it in others if it.route.matches(scope)[0] == Match.FULL), last)
+        for other in others:
+            if other.route.matches(scope)[0] == Match.FULL:
+                return other
+        return last
 
     def _walk(self, routes: Sequence[Any], mount: str) -> Iterator[tuple[object, _Route]]:
         for route in iter_route_contexts(routes):
@@ -289,21 +333,21 @@ class _Layer:
         if scope["type"] == "lifespan":
             await Lifespan(judge._client, receive, send).run(self.app, scope)
             return
-        visit = scope[self._visit_key] = _Visit(self._application)
-        watched_send = watched(send, judge, visit.verdicts)
-
-        async def send_unless_replaced(message: Any) -> None:
-            if visit.custom_refusal is None:
-                await watched_send(message)
-
+        visit = scope[self._visit_key] = _Visit(self._application, scope, send)
         try:
-            await self.app(scope, receive, send_unless_replaced)
+            await self.app(scope, receive, visit.send)
+        except Exception:
+            if not visit.question:
+                raise
+            await visit.ask_late()
+            if visit.replacement is None:
+                raise
         finally:
             for verdict in visit.verdicts:
                 if verdict.is_timing:
                     await judge.finish(verdict)
-        if visit.custom_refusal is not None:
-            await refuse(visit.custom_refusal, scope, receive, send)
+        if visit.replacement is not None:
+            await visit.send_replacement(receive)
 
 
 def _is_bad_request(error: ValueError) -> bool:

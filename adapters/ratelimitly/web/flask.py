@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, Unpack
 
 from .._client.interfaces import SyncClient
 from .._extras import needs_extra
+from ._arguments import require_arguments, require_known
 from ._decorated import Note, View, decorate, note_on
 from ._judge import Judge, OnUnavailable, refuse_async
 from ._response import render
@@ -66,6 +67,7 @@ class _Application:
         **options: Any,
     ) -> None:
         refuse_async(key, default_limits)
+        require_arguments("default_limits", default_limits)
         self.judge = Judge(**options)
         self.site = Site(address, prefix, key)
         self.defaults = (_Rule(default_limits),) if default_limits else ()
@@ -80,6 +82,7 @@ class Limiter:
     """
 
     def __init__(self, app: flask.Flask | None = None, **settings: Unpack[_Settings]) -> None:
+        require_known(settings, _Settings.__annotations__)
         self._settings = settings
         self._visit_key = f"ratelimitly.flask.{id(self)}"
         self._applications: weakref.WeakKeyDictionary[flask.Flask, _Application]
@@ -97,6 +100,7 @@ class Limiter:
             raise TypeError(f"app must be a Flask, not {type(app).__name__}: pass key= by name")
         if app in self._applications:
             raise ValueError("this limiter serves that application already")
+        require_known(settings, _Settings.__annotations__)
         merged: dict[str, Any] = {**self._settings, **settings}
         application = _Application(**merged)
         for rule in (*application.defaults, *self._rules):
@@ -128,6 +132,7 @@ class Limiter:
         rule = _Rule(limits, key=key, cost=cost, name=name, methods=methods)
         rule.overrides = override_defaults
         refuse_async(*rule.callbacks)
+        rule.require_arguments()
         for application in self._applications.values():
             application.judge._require_sendable(rule.fixed)
         self._rules.append(rule)

@@ -114,3 +114,13 @@ def test_one_token_has_one_bucket(raw, spellings):
     keys = {key(raw(headers=[("Authorization", each)])) for each in spellings}
     assert keys == {f"authorization={spellings[0]}"}
     assert key(raw(headers=[("Authorization", spellings[0].upper())])) not in keys
+
+
+def test_a_header_that_is_never_read_or_never_sent_is_warned_of(raw, caplog):
+    by_address(header="X-Real-IP")
+    address = by_address(header="HTTP_X_REAL_IP", trusted_hops=1)
+    assert address(raw(peer=PROXY, headers=[("X-Real-IP", CALLER)])) == CALLER
+    assert address(raw(peer=PROXY)) == PROXY
+    never_read, never_sent = caplog.messages
+    assert "not read without trusted_proxies" in never_read
+    assert "is missing although trusted_hops=1" in never_sent

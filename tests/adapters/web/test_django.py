@@ -283,3 +283,27 @@ def test_api_views_have_their_own_buckets(django_urls):
 
     django_urls(a=named("a"), b=named("b"))
     assert [served("/a"), served("/b")] == [1, 1]
+
+
+@pytest.mark.parametrize(("methods", "gets"), [("ALL", 0), ("UNSAFE", 5)])
+def test_django_ratelimits_names_for_methods(django_urls, methods, gets):
+    django_urls(a=limit("1/h", methods=methods)(ok))
+    assert (served("/a", method="delete"), served("/a")) == (1, gets)
+
+
+def test_a_header_may_be_named_as_in_meta(django_urls):
+    django_urls(a=limit("1/h", key="header:HTTP_X_API_KEY")(ok))
+    assert [served("/a", headers={"X-Api-Key": each}) for each in "ab"] == [1, 1]
+
+
+def test_mistakes_from_other_limiters_name_the_fix(django_urls):
+    with pytest.raises(TypeError, match="lambda request: "):
+        limit("1/h", key=lambda group, request: 1)
+    with (
+        override_settings(RATELIMITLY={"on_unavailable": "local"}),
+        pytest.raises(ImproperlyConfigured, match="use ON_UNAVAILABLE"),
+    ):
+        get_judge()
+    django_urls(a=limit("1/h", key="user")(ok))
+    with pytest.raises(ImproperlyConfigured, match="AuthenticationMiddleware"):
+        Client().get("/a")

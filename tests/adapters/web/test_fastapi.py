@@ -5,6 +5,7 @@ import json
 
 import pytest
 from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, WebSocket
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 
 from ratelimitly import Guard, Limit
@@ -232,3 +233,31 @@ def test_a_limiter_without_an_application_passes_nothing(app):
     route(app, "/a", Limiter().limit("1/s"))
     with pytest.raises(RuntimeError, match="init_app"):
         ask(app, "/a")
+
+
+def test_slowapis_habits_name_the_fix(limiter):
+    with pytest.raises(TypeError, match="not a decorator"):
+        limiter.limit("1/s")(current_user)
+    with pytest.raises(TypeError, match="lambda request: "):
+        limiter.limit("1/s", key=lambda: "ada")
+
+
+def test_a_refusal_after_a_failed_sign_in_passes_handlers_and_other_middleware(app, client):
+    app.add_middleware(CORSMiddleware, allow_origins=["*"])
+    limiter = Limiter(app, client=client, on_unavailable="deny")
+    app.add_exception_handler(429, lambda request, error: PlainTextResponse("later", 429))
+    route(app, "/a", limiter.limit("1/hour"), Depends(current_user), limiter.limit("9/hour"))
+    first, second = (ask(app, "/a", headers=[("Origin", "http://shop")]) for _ in range(2))
+    assert (first.status, second.status, second.body) == (401, 429, b"later")
+    assert second.headers["retry-after"] == "3600"
+    assert second.headers["access-control-allow-origin"] == "*"
+
+
+def test_a_dependency_that_crashes_still_counts(app, limiter):
+    async def crash():
+        raise KeyError
+
+    route(app, "/a", limiter.limit("1/hour"), Depends(crash), limiter.limit("9/hour"))
+    with pytest.raises(KeyError):
+        ask(app, "/a")
+    assert ask(app, "/a").status == 429

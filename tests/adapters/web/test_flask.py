@@ -257,3 +257,27 @@ def test_mistakes_fail_at_start_up(limiter, mistake, text):
 def test_a_limiter_without_an_application_passes_nothing(app):
     route(app, "/a", Limiter().limit("1/s"))
     assert statuses(app, 1, "/a") == [500]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"storage_uri": "redis://"}, "'storage_uri' is not a setting: use .*client"),
+        ({"rate_header": True}, "is not a setting: use rate_headers$"),
+        ({"client": Client}, r"not its class: pass Client\(\)"),
+        ({"address": by_address}, r"what by_address\(\) returns"),
+        ({"key": by_address()}, r"like `lambda: \.\.\.`, not key\(request\)"),
+        ({"default_limits": lambda request: "1/s"}, "default_limits must be a function like"),
+        ({"shadow": "maybe"}, "shadow must be True or False"),
+    ],
+)
+def test_a_mistaken_setting_fails_at_start_up_and_names_the_fix(app, client, settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Limiter(app, **{"client": client, "on_unavailable": "deny", **settings})
+
+
+@pytest.mark.parametrize(("shadow", "second"), [("False", 429), ("0", 429), (" true", 200)])
+def test_a_switch_may_be_text_from_the_environment(app, client, shadow, second):
+    Limiter(app, client=client, on_unavailable="deny", default_limits="1/hour", shadow=shadow)
+    app.get("/a")(lambda: "ok")
+    assert statuses(app, 2, "/a") == [200, second]

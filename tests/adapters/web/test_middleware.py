@@ -444,6 +444,7 @@ def test_a_record_that_an_interrupt_caught_half_way_is_dropped(web, monkeypatch)
     enter = OwnGrants.enter
     web.wrap([TWO], on_unavailable="local")
     monkeypatch.setattr(OwnGrants, "enter", interrupted)
+    monkeypatch.setattr("ratelimitly.web._books._MOST_UNENTERED", 1)
     with pytest.raises(TimeoutError):
         web.ask()
     web.clients[0].close()

@@ -8,7 +8,7 @@ import pytest
 from ratelimitly_core import Guard, Limit
 from ratelimitly_core.waiting import Ask, GiveUp
 
-from .bench import Crowd, Desk
+from .bench import START, Crowd, Desk
 
 ONE = Limit("one", "1/second")
 TEN = Limit("ten", "10/second")
@@ -424,6 +424,6 @@ def test_a_cost_above_the_limit_is_refused_outside_too(desk, limits):
 
 
 def test_a_grant_from_outside_tells_when_its_token_returns(desk):
-    desk.room.note_grant([USER], now_ms=100)
+    desk.room.note_grant([USER], now_ms=START + 100)
     ticket = desk.at(200).try_once((USER, 1, 1))
-    assert desk.sleeps_until(ticket) == pytest.approx(60_100, abs=11)
+    assert desk.sleeps_until(ticket) == 60_100

@@ -1,0 +1,69 @@
+"""Start-up checks of what an application configures, with the spellings that people bring."""
+
+import inspect
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+from ._response import require_header_name
+
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCHES |= dict.fromkeys(("false", "no", "off", "0", ""), False)
+# django-ratelimit's name for these methods.
+_UNSAFE = {"DELETE", "PATCH", "POST", "PUT"}
+
+
+def read_switch(name: str, value: object) -> bool:
+    """A value from the environment is text, in which "false" must not count as true."""
+    if not isinstance(value, str):
+        return bool(value)
+    if (switch := _SWITCHES.get(value.strip().lower())) is None:
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return switch
+
+
+def read_header_name(name: str) -> str:
+    """Django's settings and WSGI write X-Real-IP as HTTP_X_REAL_IP."""
+    if require_header_name(name).startswith("HTTP_"):
+        return name.removeprefix("HTTP_").replace("_", "-")
+    return name
+
+
+def read_methods(methods: str | Iterable[str]) -> frozenset[str] | None:
+    """`None` stands for every method."""
+    names = methods.replace(",", " ").split() if isinstance(methods, str) else list(methods)
+    try:
+        found = {require_header_name(name).upper() for name in names}
+    except (TypeError, ValueError):
+        found = set()
+    if not found:
+        raise ValueError(f"methods must name HTTP methods, as ['POST', 'PUT'], not {methods!r}")
+    if found & {"ALL", "*"}:
+        return None
+    if "UNSAFE" in found:
+        found |= _UNSAFE
+    return frozenset(found | {"HEAD"} if "GET" in found else found)  # both run the same view
+
+
+def require_known(settings: Iterable[object], names: Collection[str]) -> None:
+    for name in settings:
+        if name not in names:
+            by_lower_case = {each.lower(): each for each in names}
+            close = get_close_matches(str(name).lower(), by_lower_case, 1, 0.7) or by_lower_case
+            advice = ", ".join(by_lower_case[each] for each in close)
+            raise TypeError(f"{name!r} is not a setting: use {advice}")
+
+
+def require_arguments(name: str, function: object, *arguments: str) -> None:
+    """Refuse a callback that the first request would fail to call with these arguments."""
+    if not callable(function):
+        return
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # some built-in functions have none
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        wanted = f"lambda {', '.join(arguments)}: ..." if arguments else "lambda: ..."
+        shown = f"{getattr(function, '__name__', 'a function')}({', '.join(signature.parameters)})"
+        raise TypeError(f"{name} must be a function like `{wanted}`, not {shown}") from None
