@@ -23,6 +23,21 @@ class CheckedEngine(Engine):
     With `max_tick_delay_ms`, it also fails a driver that ticks later than that after a request's
     round has ended. Call `assert_idle` at the end. One from `Host.make_engine` also holds its
     driver to what it sends and reads there.
+
+    The reference model shares no logic with the engine. The rules for the engine and the servers:
+
+    - `completes-once`: Each call completes once unless cancelled, and at the tick that ends it.
+    - `deadline`: The engine asks for a tick by the end of each round, and so by the horizon.
+    - `selection`: The outcome is the one that the policy selects from the replies received.
+    - `valid-grant`: A grant comes only from an authentic, complete reply to that request.
+    - `horizon`: The engine asks for no send at or after the horizon.
+    - `resends`: Replays and completion deliveries go out when due, and only to servers that have
+      not replied.
+    - `one-request`: A request keeps one id and one PDU, and no other has its id.
+    - `fresh-nonce`: No nonce repeats.
+    - `idle`: At `assert_idle()`, the engine wants no tick and holds nothing of any request.
+    - `charged-once`: In a simulation, no replica charges a request twice within its TTL.
+    - `within-limit`: In a simulation, no replica grants more than the limit in any window.
     """
 
     def __init__(

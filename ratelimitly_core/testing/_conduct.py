@@ -8,6 +8,7 @@ driver would take an exception there for a failure of the network.
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from .._values import ServerEndpoint
@@ -20,6 +21,7 @@ JUNK = b"junk".ljust(1201, b".")
 DEFAULT_SLACK_MS = 1.0  # real timers round up to a whole millisecond
 # Over twice what a socket buffer of 4 MB holds.
 _MOST_READS_IN_A_PASS = 20_000
+_MOST_SPINS = 1000
 
 _Route = tuple[bytes, tuple[Any, ...]]
 
@@ -40,6 +42,9 @@ class Conduct:
         """How late the driver may be. It is `None` until the host has an engine to judge by."""
 
         self.reads_in_pass = 0
+        self.spins = 0
+        """The waits in a row that were for a time already come, with no event between them."""
+
         self._network = network
         self._client = client
         self._found: tuple[str, str] | None = None
@@ -69,6 +74,16 @@ class Conduct:
         if data and data is not JUNK:  # a driver may drop what can't be a reply
             self._unpassed.append(data)
             self._read.add(data)
+
+    def waits(self, until_ms: float | None) -> None:
+        """A driver that spins lets no virtual time pass, so it would never be found late."""
+        self.spins = self.spins + 1 if until_ms is not None and until_ms <= self.now_ms else 0
+        if self.spins > _MOST_SPINS and self.slack_ms not in (None, inf):
+            raise self._violation(
+                "ticks-on-time",
+                f"the driver has waited {_MOST_SPINS:,} times for a time that has come already: "
+                "it must tick then, and take the engine's events",
+            )
 
     def raise_if_found(self) -> None:
         if self._found:

@@ -15,11 +15,14 @@ from ._faults import ClockSkew, DnsChange, DnsFailure, Stall
 from ._network import Network
 from ._scheduler import CLIENT
 
-# What a harsh host does at a send, or at a read that finds nothing.
-_STALL_CHANCE = 0.15
+# What a harsh host does at a send, or at a read. Only a read that finds nothing stalls or floods.
+# The chances are high enough for a search of 100 examples to find each kind of broken driver.
+_STALL_CHANCE = 0.4
 _STALLS_MS = (3, 30, 100)
-_ICMP_CHANCE = 0.05
-_FLOOD_CHANCE = 0.04
+_ICMP_CHANCE = 0.15
+_FLOOD_CHANCE = 0.06
+# A wait that ends at once gives it a read while replies are on their way.
+_EARLY_WAKE_CHANCE = 0.25
 
 
 class IcmpError(ConnectionResetError):
@@ -117,9 +120,9 @@ class Host:
         """The next datagram that is waiting, or `None`."""
         if self._is_flooded and not self._conduct.reads_in_pass:
             self._is_flooded = False
+        if not self._is_flooded and self._happens(_ICMP_CHANCE):
+            raise self._icmp_error("read")  # perhaps with datagrams waiting behind it
         if not (self._inbox or self._is_flooded):
-            if self._happens(_ICMP_CHANCE):
-                raise self._icmp_error("read")
             if not self._happens(_FLOOD_CHANCE):
                 self._perhaps_stall()
                 return None
@@ -130,8 +133,13 @@ class Host:
         return data
 
     def wait(self, until_ms: float | None = None) -> None:
-        """Run the simulation until a datagram is waiting or `until_ms` has come, like `poll`."""
-        self.run_until(lambda: self._inbox, until_ms)
+        """Run the simulation until a datagram is waiting or `until_ms` has come, like `poll`.
+
+        On a harsh host it may return early, as `poll` may.
+        """
+        self._conduct.waits(until_ms)
+        wakes_early = self._happens(_EARLY_WAKE_CHANCE)
+        self.run_until(lambda: wakes_early or self._inbox, until_ms)
 
     def run_until(self, done: Callable[[], object], until_ms: float | None = None) -> None:
         """Run the simulation until `done()` is true or `until_ms` has come, and through a stall."""

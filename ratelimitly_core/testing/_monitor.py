@@ -239,6 +239,8 @@ class Monitor:
     # Outputs
 
     def judge(self, events: list[Event]) -> None:
+        if events and self.conduct:
+            self.conduct.spins = 0
         touched, self._touched = self._touched, {}
         sends_owed = {
             handle: call.rounds.take_send(self._now_ms)

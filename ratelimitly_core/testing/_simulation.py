@@ -65,7 +65,7 @@ class Simulation:
         """A machine for a driver loop of your own.
 
         By the seed, a `harsh` one also stalls inside sends and reads, is flooded with oversized
-        datagrams, and raises ICMP errors.
+        datagrams, raises ICMP errors, and ends waits early.
         """
         return Host(self._network, self._new_random(), harsh)
 

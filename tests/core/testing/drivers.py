@@ -163,6 +163,31 @@ class SleepsOnItsEvents(Correct):
         self.host.wait(self.engine.deadline_ms + (5 if self.engine.has_events else 0))
 
 
+@breaks("ticks-on-time")
+class NeverTicks(Correct):
+    def read_and_tick(self):
+        self.read(self.now())
+
+
+@breaks("ticks-on-time")
+class NeverTakesEvents(Correct):
+    def run(self):
+        self.engine.submit([API], now_ms=self.now())
+        while True:
+            self.wait()
+            self.read_and_tick()
+
+
+@breaks("reads-first")
+class StopsReadingAtAnIcmpError(Correct):
+    def read(self, now_ms):
+        with suppress(ConnectionError):
+            for _ in range(self.reads_in_a_pass):
+                if (data := self.host.receive()) is None:
+                    return
+                self.pass_on(data, now_ms)
+
+
 @breaks("horizon")
 class IgnoresNotAfter(Correct):
     def send(self, send):
