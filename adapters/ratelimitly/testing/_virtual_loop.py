@@ -1,6 +1,11 @@
 """An asyncio loop whose time is a simulation's. Where another loop would sleep, it runs that.
 
 Only asyncio's public seams are used: the selector, `time`, and the methods that schedule work.
+
+looptime and async-solipsism don't fit, because each owns its clock and jumps to the loop's next
+timer, so the simulation would have to be driven from loop timers and rounded to their resolution.
+looptime also lets executor threads run in real time, which a seed can't replay, and
+async-solipsism refuses `call_soon_threadsafe` from other threads, which anyio's workers need.
 """
 
 import asyncio
