@@ -12,7 +12,7 @@ from ratelimitly.asyncio import Client
 REQUESTS = Limit("requests", "5/minute")
 EXPORTS = Limit("exports", "1/hour")
 
-# It lives as long as the process. A lifespan that closed it would do so after the first test.
+# Don't close this client in a lifespan: it would then stay closed after the first test.
 client = Client()
 
 app = FastAPI()

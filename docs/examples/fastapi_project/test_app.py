@@ -1,4 +1,4 @@
-"""Each test starts with empty buckets, so they pass in any order."""
+"""The setting in pytest.ini empties the buckets before each test, so tests pass in any order."""
 
 import pytest
 from app import app
