@@ -12,6 +12,8 @@ import pytest
 from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit, TimedOut
 from ratelimitly.blocking import Client
 from ratelimitly.local import memory
+from ratelimitly.web import Judge
+from tests.adapters.web.helpers import environ_for
 from tests.support.programs import run_alone
 
 HOURLY = Limit("orders", "5/hour")
@@ -112,6 +114,28 @@ def test_the_variable_chooses_it_as_an_environment_file_leaves_it(text, client, 
 def test_a_near_miss_says_what_to_type(text):
     with pytest.raises(InvalidKey, match="must be memory:// and nothing more"):
         Client(text)
+
+
+def test_the_web_layers_waits_follow_advance_and_reset(client):
+    judge = Judge(client=client, on_unavailable="deny", reset_headers="draft-8")
+
+    def headers(cost):
+        return judge.decide(environ_for(), [HOURLY.cost(cost)]).headers()
+
+    def is_about(seconds, text):
+        return seconds - 30 < int(text.rpartition("=")[2]) <= seconds + 1
+
+    headers(4)
+    memory.advance(3000)
+    assert is_about(600, headers(1)["RateLimit"])
+    assert is_about(600, headers(1)["Retry-After"])
+    assert is_about(3600, headers(5)["Retry-After"])
+
+    # Grants from before a reset would make the wait too short.
+    memory.reset()
+    memory.advance(3000)
+    headers(5)
+    assert is_about(3600, headers(1)["Retry-After"])
 
 
 def test_it_is_never_a_fallback():

@@ -275,9 +275,11 @@ class Driver(Generic[_Runtime]):
                 elif isinstance(event, Resolve):
                     self._lookups.start()
                 elif isinstance(event, ChangePort):
-                    engine.port_changed(self._change_port(), now_ms=now_ms)
+                    engine.port_changed(self._change_port(), now_ms=self.runtime.now_ms())
                 else:
                     self._sockets.close_old()
+            if engine.has_events:  # a failed or delayed send has given the engine a later time
+                now_ms = self.runtime.now_ms()
         # A timer that is set too early costs less to fire than to move, unless it is due already.
         if engine.tick_by_ms < self._timer_ms or self._timer_ms < now_ms < engine.tick_by_ms:
             self._set_timer(engine.tick_by_ms)

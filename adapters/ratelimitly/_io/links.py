@@ -35,6 +35,10 @@ class Link(ABC):
     def post(self, start: Start) -> None:
         """Start a call that nobody waits for."""
 
+    def bucket_clock(self) -> Callable[[], float]:
+        """The clock by which granted tokens return."""
+        return self.now_ms
+
     def owe(self, debts: Sequence[tuple[Limit, int]]) -> None:
         """Put debts first in their lines, and pay them in the background."""
         if debts and not self._lobby.closed:

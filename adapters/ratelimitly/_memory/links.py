@@ -50,6 +50,9 @@ class _ToStore(Link):
         STORE.listen(self)
         STORE.announce(runtime.log)
 
+    def bucket_clock(self) -> Callable[[], float]:
+        return lambda: self.now_ms() + STORE.skipped_ms
+
     def on_store_changed(self, *, was_reset: bool) -> None:
         if self._pid == getpid():
             self._lobby.forget(self._call_where_waiters_are, drop_debts=was_reset)

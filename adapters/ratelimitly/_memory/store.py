@@ -35,6 +35,9 @@ class Listener(Protocol):
 
 class Store:
     def __init__(self) -> None:
+        self.skipped_ms = 0.0
+        """The time that tests have skipped. A reset counts as the longest window."""
+
         # By process id, so that a forked child starts empty even where no fork hook runs.
         self._books: dict[int, Books] = {}
         self._listeners: dict[int, weakref.ref[Listener]] = {}
@@ -47,6 +50,7 @@ class Store:
 
     def reset(self) -> None:
         self._books = {}
+        self.skipped_ms += AUTH_INFO.rate_window_size_ms_max
         self._tell_listeners(was_reset=True)
 
     def advance(self, seconds: float) -> None:
@@ -56,6 +60,7 @@ class Store:
                 "call reset()"
             )
         self.books.ahead_ms += seconds * 1000
+        self.skipped_ms += seconds * 1000
         self._tell_listeners(was_reset=False)
 
     def announce(self, log: Callable[[str], object]) -> None:

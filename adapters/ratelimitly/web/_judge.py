@@ -145,7 +145,7 @@ class BaseJudge(Generic[_Client]):
     # A grant
 
     def _clock(self) -> Clock:
-        return _real_now_ms if self._own_client is None else self._own_client._link().now_ms
+        return _real_now_ms if self._own_client is None else self._own_client._link().bucket_clock()
 
     def _default_timeout(self, now_ms: float) -> float:
         """Never less than the horizon, which would cut the policy's replays short."""

@@ -5,9 +5,9 @@ from math import inf
 
 import pytest
 
-from ratelimitly_core.testing import Drop, InvariantViolation, Simulation, Stall
+from ratelimitly_core.testing import Cluster, Drop, FailSend, InvariantViolation, Simulation, Stall
 
-from .drivers import BROKEN, CORRECT, Correct, Oversleeps, drive, search
+from .drivers import BROKEN, CORRECT, Correct, Oversleeps, drive, drive_our_own, search
 
 
 @pytest.mark.parametrize("driver", BROKEN, ids=lambda driver: driver.__name__)
@@ -39,3 +39,14 @@ def test_a_coarse_timer_can_be_allowed_for(slack_ms):
     driver.engine = host.make_engine(max_tick_delay_ms=slack_ms)
     driver.run()
     assert driver.outcomes[0].result is None
+
+
+def test_our_driver_keeps_to_one_clock_after_a_failed_send():
+    cluster = Cluster(replicas=4, rtt_ms=(5, 26, 39, 10), dns_ms=5, dns_ttl_ms=50)
+    faults = [
+        Drop(kind="reply", probability=0.5, after_ms=66),
+        FailSend(kind="report", probability=0.5, after_ms=66),
+    ]
+    simulation = Simulation(cluster, faults, seed=251)
+    drive_our_own(simulation, harsh=True)  # which raises if a rule is broken
+    assert simulation.requests_sent
