@@ -137,7 +137,7 @@ class Ledger:
         self._buckets.expire(now_ms)
         self._trackers.expire(now_ms)
 
-    def keep_recent(self, grants: int) -> None:
+    def _keep_recent(self, grants: int) -> None:
         """Forget buckets until at most that many grants are kept, if this ledger may forget."""
         if isinstance(self._buckets, RecentTable):
             self._buckets.shrink(grants, Bucket.grant_count)

@@ -100,8 +100,8 @@ class OwnGrants:
         self._room -= grants
         if self._room <= 0:
             self._room = _MOST_GRANTS // 4
-            self._all.keep_recent(_MOST_GRANTS)
-            self._unsure.keep_recent(_MOST_GRANTS)
+            self._all._keep_recent(_MOST_GRANTS)
+            self._unsure._keep_recent(_MOST_GRANTS)
 
 
 def tightness(outcome: LimitOutcome) -> tuple[bool, int, int]:

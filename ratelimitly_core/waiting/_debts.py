@@ -129,7 +129,7 @@ class Debts:
                 return
             debt = self._debts[limit.bucket_id] = _Debt(limit)
             heappush(self._due, (now_ms, limit.bucket_id))
-            self._room.reserve(limit)
+            self._room._reserve(limit)
         allowed = _MAX_WINDOWS_OWED * limit.rate_limit - debt.owed - debt.asked
         if tokens > allowed:
             self._forgiven[limit.name] = None
@@ -146,7 +146,7 @@ class Debts:
                 self._forgiven[debt.limit.name] = None
                 self._close(debt)
             else:
-                self._room.reserve(debt.limit)
+                self._room._reserve(debt.limit)
                 payments.append(debt.take_payment())
         return payments
 
@@ -159,9 +159,9 @@ class Debts:
         result = outcome.result
         pause_ms: float = _PAUSE_WITHOUT_A_CAUSE_MS
         if result is None:
-            self._room.release(payment)  # or the waiters would never learn of the outage
+            self._room._release(payment)  # or the waiters would never learn of the outage
         elif result.success or was_denied:
-            expected_ms = self._room.note_payment(payment, result, now_ms=now_ms)
+            expected_ms = self._room._note_payment(payment, result, now_ms=now_ms)
             # Tokens that this process spent outside the room return at times that it can't know.
             longest_ms = payment.window_size_ms / _MIN_TRIES_PER_WINDOW
             pause_ms = max(_MIN_PAUSE_MS, min(expected_ms - now_ms, longest_ms))
@@ -193,4 +193,4 @@ class Debts:
 
     def _close(self, debt: _Debt) -> None:
         del self._debts[debt.limit.bucket_id]
-        self._room.release(debt.limit)
+        self._room._release(debt.limit)

@@ -204,15 +204,17 @@ class WaitingRoom:
         woken, self._woken = self._woken, []
         return woken
 
-    def reserve(self, limit: Limit) -> None:
+    # For `Debts`, which shares these lines
+
+    def _reserve(self, limit: Limit) -> None:
         """Give a debt the first place in its bucket's line, if it hasn't got it."""
         line = self._lines.setdefault(limit.bucket_id, BucketLine(limit, self._own_grants))
         if _DEBTS_TICKET not in line.queue[:1]:
             line.users += 1
             line.join(_DEBTS_TICKET)
 
-    def release(self, limit: Limit) -> None:
-        """Give up the place that `reserve` took, if it did."""
+    def _release(self, limit: Limit) -> None:
+        """Give up the place that `_reserve` took, if it did."""
         line = self._lines.get(limit.bucket_id)
         if line is not None and _DEBTS_TICKET in line.queue[:1]:
             line.quit(_DEBTS_TICKET)
@@ -221,13 +223,15 @@ class WaitingRoom:
             if not line.users:
                 del self._lines[limit.bucket_id]
 
-    def note_payment(self, payment: Limit, result: RateLimitResult, *, now_ms: float) -> float:
+    def _note_payment(self, payment: Limit, result: RateLimitResult, *, now_ms: float) -> float:
         """Learn from the reply to a debt that has its place. Returns when to expect more tokens."""
         if result.success:
             self._own_grants.charge([payment], now_ms=now_ms)
         line = self._lines[payment.bucket_id]
         line.on_reply(result, payment.tokens_requested, 1, now_ms)
         return line.next_try_ms(1, now_ms)
+
+    # The lines
 
     def _need(self, waiter: _Waiter, key: _Key, line: Line, tokens: int) -> None:
         self._lines[key] = line

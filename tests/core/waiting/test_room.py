@@ -413,7 +413,7 @@ def test_a_waiter_or_a_debt_makes_every_call_enter(desk):
     ticket = desk.enter()
     assert desk.room.ask_at_once([ONE]) is None
     desk.room.leave(ticket)
-    desk.room.reserve(TEN)
+    desk.room._reserve(TEN)
     assert desk.room.ask_at_once([ONE]) is None
 
 
