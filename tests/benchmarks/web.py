@@ -26,6 +26,7 @@ RIVALS = [
     ("flask", "flask_limiter", "middleware"),
     ("flask", "flask_limiter", "integration"),
     ("fastapi", "slowapi", "integration"),
+    ("fastapi", "empty_dependency", "integration"),  # the share that is FastAPI's own
     ("rest_framework", "own_throttle", "our_throttle"),
     ("rest_framework", "own_throttle", "decorator"),
 ]

@@ -68,7 +68,10 @@ def make_starlette():
 
 
 def make_fastapi():
-    from fastapi import FastAPI, Request
+    from fastapi import Depends, FastAPI, Request
+
+    async def nothing(request: Request):
+        pass
 
     async def view(request: Request):
         return "ok"
@@ -78,6 +81,8 @@ def make_fastapi():
         from ratelimitly.web.fastapi import Limiter
 
         dependencies = [Limiter(app, **settings_for(AsyncRateLimitlyClient)).limit(RATE)]
+    elif limiter_name == "empty_dependency":
+        dependencies = [Depends(nothing)]
     limited = with_slowapi(app, view) if limiter_name == "slowapi" else view
     app.get("/", dependencies=dependencies)(limited)
     return app

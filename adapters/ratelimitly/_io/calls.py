@@ -1,7 +1,6 @@
 """What a client hands to its driver, and what it gets back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from ratelimitly_core import (
     Complete,
@@ -28,9 +27,11 @@ Request = tuple[
 Start = Request | Callable[[Engine, float], int]
 
 
-@dataclass(slots=True)
 class Report:
-    samples: Sequence[ServiceLatencyReport] | None
+    __slots__ = ("samples",)
+
+    def __init__(self, samples: Sequence[ServiceLatencyReport] | None) -> None:
+        self.samples = samples
 
     def __call__(self, engine: Engine, now_ms: float) -> int:
         return engine.report(self.samples, now_ms=now_ms)

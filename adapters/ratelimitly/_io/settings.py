@@ -3,9 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ratelimitly_core import (
     AuthKeyInfo,
@@ -27,8 +26,7 @@ _FITS_ANY_KEY = default_request_policy(unit_ms=1)
 _random_bytes: Callable[[int], bytes] = getattr(os, "getrandom", os.urandom)
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     """Where engines and randomness come from. A simulation has its own."""
 
     new_engine: Callable[..., Engine]
