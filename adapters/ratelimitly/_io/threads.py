@@ -7,9 +7,14 @@ there can leave one held for good, so callers' threads use only steps that are s
 import _thread
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from ratelimitly_core.engine import is_interrupt
+
+# Freeing a `Thread` runs Python code, which swallows a signal handler's exception. Left to the
+# garbage collector, that could happen in a caller's thread. From here they go in one of ours.
+_recent: deque[threading.Thread] = deque(maxlen=16)
 
 
 def start_thread(work: Callable[[], object], name: str) -> None:
@@ -21,7 +26,8 @@ def start_thread(work: Callable[[], object], name: str) -> None:
 
 def _start_named(work: Callable[[], object], name: str) -> None:
     try:
-        threading.Thread(target=work, name=name, daemon=True).start()
+        _recent.append(thread := threading.Thread(target=work, name=name, daemon=True))
+        thread.start()
     except RuntimeError:
         work()
 

@@ -393,3 +393,30 @@ def test_callers_that_sleep_as_told_are_served_in_order_and_on_time(calls, size,
         if waiting and min(due.values()) > now:  # nobody sleeps beside a free slot
             assert now < held_until or strategy.should_block(RequestInfo(1), now)
     assert served == sorted(served) and gate.calls() == []
+
+
+@pytest.mark.parametrize(
+    ("field", "step"),
+    [
+        ("max_queued", lambda gate: StrategyGate(one_at_a_time(), max_queued="1")),
+        ("now_ms", lambda gate: gate.try_enter("a", now_ms="1")),
+        ("now_ms", lambda gate: gate.wait("a", now_ms="1")),
+        ("timeout_ms", lambda gate: gate.wait("a", now_ms=1, timeout_ms="1")),
+        ("now_ms", lambda gate: gate.leave("a", "failed", now_ms="1")),
+        ("now_ms", lambda gate: gate.hold(1, now_ms="1")),
+        ("for_ms", lambda gate: gate.hold("1", now_ms=1)),
+        ("now_ms", lambda gate: gate.restart("a", now_ms="1")),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(field, step):
+    with pytest.raises(TypeError, match=f"^{field} must be"):
+        step(StrategyGate(one_at_a_time()))
+
+
+def test_a_caller_whose_call_has_ended_goes_to_the_back_of_the_line():
+    gate = StrategyGate(one_at_a_time())
+    for call, caller in (("first", "ada"), ("second", "bob"), ("third", "eve")):
+        gate.wait(call, now_ms=0, caller=caller)
+    gate.leave("first", "succeeded", now_ms=1)
+    gate.wait("fourth", now_ms=1, caller="ada")
+    assert gate.calls() == ["third", "fourth", "second"]

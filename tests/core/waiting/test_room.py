@@ -1,6 +1,7 @@
 """The waiting room, one step at a time."""
 
 from collections import Counter
+from dataclasses import replace
 from math import inf
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from ratelimitly_core import Guard, Limit
 from ratelimitly_core.waiting import Ask, GiveUp
 
-from .bench import START, Crowd, Desk
+from .bench import START, Crowd, Desk, reply
 
 ONE = Limit("one", "1/second")
 TEN = Limit("ten", "10/second")
@@ -427,3 +428,33 @@ def test_a_grant_from_outside_tells_when_its_token_returns(desk):
     desk.room.note_grant([USER], now_ms=START + 100)
     ticket = desk.at(200).try_once((USER, 1, 1))
     assert desk.sleeps_until(ticket) == 60_100
+
+
+def test_a_cancelled_try_leaves_the_others_tokens_counted(desk):
+    first, second = desk.enter(TEN.cost(2)), desk.enter(TEN.cost(7))
+    assert desk.asks(first) and desk.asks(second)
+    desk.room.leave(first)
+    assert not desk.asks(desk.enter(TEN.cost(4)))
+
+
+def test_a_waiter_is_given_its_own_denial_rather_than_its_lines(desk):
+    ticket = desk.try_once((TEN, 10, 1), (USER, 1, 1), timeout_ms=1000)
+    desk.room._reserve(USER)
+    desk.room._note_payment(USER, reply((USER, 1, 1)), now_ms=START)
+    assert desk.at(1000).step(ticket).denial.denied_by == (TEN, USER)
+
+
+def test_a_debt_shares_its_line_with_a_waiter_that_came_first(desk):
+    ticket = desk.enter(TEN)
+    desk.room._reserve(TEN)
+    desk.room._release(TEN)
+    desk.room.leave(ticket)
+    assert desk.room.is_empty
+
+
+@pytest.mark.parametrize("entries", [[], [(TEN, 0, 0)]])
+def test_a_line_that_did_not_deny_does_not_explain_a_denial(desk, entries):
+    ticket = desk.enter(TEN, DATABASE)
+    assert desk.asks(ticket)
+    desk.room.decided(ticket, replace(reply(*entries), success=False), now_ms=START)
+    assert desk.sleeps_until(ticket) == 250
