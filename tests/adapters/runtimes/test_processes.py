@@ -1,5 +1,7 @@
 """Fork, and the interpreter's exit."""
 
+import sysconfig
+
 import pytest
 
 from tests.adapters.conformance.world import Stopwatch
@@ -66,6 +68,8 @@ def fork_and_share_a_client(runtime_name, with_hooks):
 @pytest.mark.parametrize("with_hooks", [True, False], ids=["hooks", "no_hooks"])
 @pytest.mark.parametrize("runtime", ["blocking", "asyncio", "gevent", "gevent_patched"])
 def test_pitfall_a_client_made_before_fork(cluster, runtime, with_hooks):
+    if not with_hooks and sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("free-threaded CPython itself crashes after a fork that it isn't told of")
     printed = run_alone(fork_and_share_a_client, runtime, with_hooks, cluster=cluster)
     assert printed.count("worked") == 2
     assert cluster.replicas[0].statistics().samples == 1  # the parent's batch left only once
