@@ -13,6 +13,23 @@ from .threads import start_thread
 Callback = Callable[[], object]
 
 
+def new_socket(socket_class: type[socket.socket], family: int, kind: int) -> socket.socket:
+    """`socket_class(family, kind)`, which is closed if a signal handler interrupts its making.
+
+    Left to the garbage collector, it would run Python code there, and swallow the next exception.
+    """
+    c_class: Any = getattr(socket_class.__new__, "__self__", None)
+    if not hasattr(c_class, "close"):  # somebody has replaced the class, as a test's fake does
+        return socket_class(family, kind)
+    sock = socket_class.__new__(socket_class)
+    try:
+        socket_class.__init__(sock, family, kind)
+        return sock
+    except BaseException:
+        c_class.close(sock)
+        raise
+
+
 class Signal(Protocol):
     """An event that is set once, such as `asyncio.Event`. Setting it again must do no harm."""
 
@@ -83,7 +100,7 @@ class Runtime(ABC):
 
     def make_socket(self, family: int, kind: int) -> socket.socket:
         """A socket, for a client without a `socket_factory`."""
-        return socket.socket(family, kind)
+        return new_socket(socket.socket, family, kind)
 
     def log(self, line: str) -> None:
         """Write a warning."""

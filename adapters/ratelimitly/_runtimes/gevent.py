@@ -13,7 +13,7 @@ from gevent.monkey import get_original
 
 from ratelimitly_core.engine import is_interrupt
 
-from .._io.runtime import Callback, SyncRuntime
+from .._io.runtime import Callback, SyncRuntime, new_socket
 from .._io.threads import Latch
 from .polling import PollingRuntime
 
@@ -39,7 +39,7 @@ class _Signal:
 
 class _NativeIO(SyncRuntime):
     def make_socket(self, family: int, kind: int) -> socket.socket:
-        return _native_socket(family, kind)
+        return new_socket(_native_socket, family, kind)
 
     def run_in_worker(self, work: Callback) -> None:
         def run() -> None:

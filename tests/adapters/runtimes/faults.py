@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 from traceback import format_exception
@@ -254,6 +255,7 @@ def interrupt_at_random(runtime, count, options, bystanders=3):
     raised, errors, seen = [], itertools.cycle(ERRORS), Counter()
     calls = itertools.cycle(CALLS.values())
     sys.setswitchinterval(0.0002)
+    warnings.simplefilter("always", ResourceWarning)  # a leaked socket shows on standard error
     signal.signal(signal.SIGALRM, on_alarm)
     client = new_client(runtime, dns_refresh_interval_ms=50, **options)
     client.warm_up()
