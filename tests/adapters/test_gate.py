@@ -250,10 +250,12 @@ def test_a_slot_that_is_dropped_comes_free():
 def test_a_forked_child_gets_back_the_slots_of_its_parent():
     def program():
         import os
+        import warnings
 
         from ratelimitly.flow import Gate
         from ratelimitly_core import flow
 
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside the watchdog
         gate = Gate(flow.CongestionControlRateLimitingStrategy(1, 1, flow.AIMDScalingStrategy(1)))
         with gate.slot():
             if os.fork() == 0:

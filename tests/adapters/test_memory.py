@@ -295,11 +295,13 @@ def test_an_interrupt_anywhere_costs_at_most_its_own_call(client):
 def fork_and_count():
     import logging
     import os
+    import warnings
 
     from ratelimitly import Limit
     from ratelimitly.blocking import Client
 
     logging.disable()
+    warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside the watchdog
     client, orders = Client("memory://"), Limit("orders", "5/hour")
     client.check(orders.cost(3))
     if not os.fork():

@@ -32,12 +32,19 @@ def test_fastapis_root_path(cluster, wrap):
     assert_login_is_limited(wrap(app), cluster, "/api/login")
 
 
-@pytest.mark.parametrize(("name", "path"), [("/api", "/api/login"), ("/api/", "/api//login")])
-def test_djangos_script_name(cluster, django_urls, name, path):
+@pytest.mark.parametrize("name", ["/api", "/api/"])
+def test_djangos_script_name(cluster, django_urls, name):
     from django.core.asgi import get_asgi_application
+    from django.core.handlers.asgi import ASGIRequest
     from django.http import HttpResponse
     from django.test import override_settings
 
     django_urls(login=lambda request: HttpResponse())
     with override_settings(FORCE_SCRIPT_NAME=name):
+        # Django's versions differ in whether they strip the name's last slash.
+        [path] = [
+            path
+            for path in ("/api/login", "/api//login")
+            if ASGIRequest(scope_for(path), None).path_info == "/login"
+        ]
         assert_login_is_limited(get_asgi_application(), cluster, path)
