@@ -172,16 +172,19 @@ class _Instruments:
         return name if name in self._limit_names else _OTHER_LIMITS
 
     def _observe(self, field: str, options: CallbackOptions) -> Iterable[Observation]:
-        values = self.totals.get(field, Counter())
         with _lock:
-            for client, probe in list(_probes.items()):
-                if probe.instruments is self:
-                    statistics = client.statistics()
-                    if field in _TOTALS:
-                        probe.add_to_total(field, statistics)
-                    else:
-                        values[probe.series] += getattr(statistics, field)
-            return [Observation(value, dict(series)) for series, value in values.items()]
+            return self._read_clients(field)
+
+    def _read_clients(self, field: str) -> list[Observation]:
+        values = self.totals.get(field, Counter())
+        for client, probe in list(_probes.items()):
+            if probe.instruments is self:
+                statistics = client.statistics()
+                if field in _TOTALS:
+                    probe.add_to_total(field, statistics)
+                else:
+                    values[probe.series] += getattr(statistics, field)
+        return [Observation(value, dict(series)) for series, value in values.items()]
 
 
 class _Probe:

@@ -86,11 +86,14 @@ class AsyncMethods(BaseClient[AsyncLink], AsyncClient):
         link = self._link()
         try:
             await link.checkpoint()  # a task that is cancelled already then owes it all
-            while payment := bill.next_payment():
-                bill.settle(await self._request((payment, None, None, None), "spend"))
+            await self._pay(bill)
         finally:
             link.owe(bill.unpaid)
         return bill.is_paid
+
+    async def _pay(self, bill: Bill) -> None:
+        while payment := bill.next_payment():
+            bill.settle(await self._request((payment, None, None, None), "spend"))
 
     def admit(
         self,

@@ -76,11 +76,14 @@ class SyncMethods(BaseClient[SyncLink], SyncClient):
         bill = Bill(limits)
         link = self._link()
         try:
-            while payment := bill.next_payment():
-                bill.settle(self._request((payment, None, None, None), "spend"))
+            self._pay(bill)
         finally:
             link.owe(bill.unpaid)
         return bill.is_paid
+
+    def _pay(self, bill: Bill) -> None:
+        while payment := bill.next_payment():
+            bill.settle(self._request((payment, None, None, None), "spend"))
 
     def admit(
         self,

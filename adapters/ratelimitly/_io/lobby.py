@@ -121,13 +121,7 @@ class Lobby:
                     hall.lock.release()
                     continue
                 hall.is_in_use = True
-                self._catch_up(hall)
-                while self.departed:
-                    self.departed[0].leave(hall)
-                    self.departed.popleft()
-                has_new_debts = bool(self.new_debts)
-                while self.new_debts:
-                    hall.debts.add(*self.new_debts.popleft(), now_ms=self.now_ms())
+                has_new_debts = self._catch_up(hall)
                 result = action(hall)
                 self._unlock(hall)
                 if has_new_debts:
@@ -140,13 +134,21 @@ class Lobby:
                     self._replace(hall)
                 raise
 
-    def _catch_up(self, hall: Hall) -> None:
+    def _catch_up(self, hall: Hall) -> bool:
+        """Tell the room what has happened outside it. Returns whether there were new debts."""
         while hall.unnoted_grants:
             limits, granted_ms = hall.unnoted_grants.popleft()
             hall.room.note_grant(limits, now_ms=granted_ms)
         for visit in list(self.outside):
             if self.outside.pop(visit, False):
                 visit.enter_as_asking(hall)
+        while self.departed:
+            self.departed[0].leave(hall)
+            self.departed.popleft()
+        has_new_debts = bool(self.new_debts)
+        while self.new_debts:
+            hall.debts.add(*self.new_debts.popleft(), now_ms=self.now_ms())
+        return has_new_debts
 
     def _unlock(self, hall: Hall) -> None:
         signals = [hall.sleepers.get(ticket) for ticket in hall.room.take_woken()]

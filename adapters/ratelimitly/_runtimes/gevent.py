@@ -98,8 +98,7 @@ class GeventRuntime(_NativeIO):
         errors: list[BaseException] = []
         while True:
             try:
-                while errors:
-                    self._report(errors.pop(), callback)
+                self._report_all(errors, callback)
                 callback = bool
                 while True:
                     callback = yield
@@ -110,6 +109,10 @@ class GeventRuntime(_NativeIO):
                 raise
             except BaseException as error:
                 errors += [error]  # which is no call, and so no place for a second signal
+
+    def _report_all(self, errors: list[BaseException], callback: Callback) -> None:
+        while errors:
+            self._report(errors.pop(), callback)
 
     def _report(self, error: BaseException, callback: Callback) -> None:
         if self.can_wait():  # the generator was only being started

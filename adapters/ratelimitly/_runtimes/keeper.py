@@ -31,6 +31,11 @@ class NoThread(RuntimeError):
     """The keeper's thread could not be started, and the call has not begun."""
 
 
+def _sleep_until_ended(call: Call, latch: Latch, refusals: list[Exception]) -> None:
+    while call.outcome is None and not refusals:
+        latch.wait(_NAP_SECONDS)
+
+
 class Keeper:
     def __init__(
         self, driver: Driver[PollingRuntime], name: str, when_idle: Callable[[], None]
@@ -64,8 +69,7 @@ class Keeper:
         try:
             self.callers[call] = None
             self._hand_in(job)
-            while call.outcome is None and not refusals:
-                latch.wait(_NAP_SECONDS)
+            _sleep_until_ended(call, latch, refusals)
         except NoThread:
             raise
         except BaseException:

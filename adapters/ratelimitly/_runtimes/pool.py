@@ -84,6 +84,16 @@ class _Lane:
         self.port_changes = 0
 
 
+def _wait_for(call: Call, runtime: PollingRuntime, has_company: bool) -> Complete:
+    # Beside other callers, the reply has often come while this thread waited for the GIL.
+    # A poll would only give the GIL up once more.
+    if has_company and call.outcome is None:
+        runtime.read_without_polling()
+    while call.outcome is None:
+        runtime.run_once()
+    return call.outcome
+
+
 class Pool(SyncLink):
     def __init__(self, settings: Settings, engine: Engine) -> None:
         options = settings.engine_options
@@ -133,12 +143,7 @@ class Pool(SyncLink):
             if self._closed:
                 driver.abort()
             driver.begin(call)
-            # Beside other callers, the reply has often come while this thread waited for the GIL.
-            # A poll would only give the GIL up once more.
-            if lane is not self._lanes[0] and call.outcome is None:
-                driver.runtime.read_without_polling()
-            while call.outcome is None:
-                driver.runtime.run_once()
+            outcome = _wait_for(call, driver.runtime, lane is not self._lanes[0])
             del lane.borrower[None]
         except BaseException:
             # Python runs a handler only at a call or a loop, so no second signal can skip this.
@@ -154,7 +159,7 @@ class Pool(SyncLink):
             self._tidy()
         if self._log_lines:
             self._write_log()
-        return call.outcome
+        return outcome
 
     def _route(self, start: Start) -> Complete | None:
         """Make a call that doesn't suit a lane. Once servers are known, only batches don't."""

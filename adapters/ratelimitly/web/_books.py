@@ -61,10 +61,13 @@ class Books:
             grants, self._grants = self._grants, None
             if grants is None:
                 grants = OwnGrants(self._max_buckets)
-            while self._unentered:
-                limits, asked_ms, now_ms = self._unentered.popleft()
-                self._counts["granted"] += 1
-                grants.enter(limits, asked_ms=asked_ms, now_ms=now_ms)
+            self._catch_up(grants)
             result = step(grants)
             self._grants = grants
         return result
+
+    def _catch_up(self, grants: OwnGrants) -> None:
+        while self._unentered:
+            limits, asked_ms, now_ms = self._unentered.popleft()
+            self._counts["granted"] += 1
+            grants.enter(limits, asked_ms=asked_ms, now_ms=now_ms)

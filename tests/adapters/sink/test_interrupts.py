@@ -124,7 +124,9 @@ def test_after_an_interrupt_the_writer_works(runtime, call, state):
 
     for_each_line(attempt)
     # The docs allow for an interrupt just after the record was taken, and no earlier.
-    assert set(taken_at) <= {"offer", "_wake", "_sound_alarm", "set", "_wait"}
+    # Python 3.12 traces the line of `write_now` once more after `offer` has returned.
+    late = {"write_now"} if sys.version_info[:2] == (3, 12) else set()
+    assert set(taken_at) <= {"offer", "_wake", "_sound_alarm", "set", "_wait"} | late
 
 
 @every_runtime
