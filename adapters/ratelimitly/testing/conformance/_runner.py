@@ -14,7 +14,7 @@ from ._harness import AsyncHarness, SyncHarness
 from ._scenarios import BY_NAME
 from ._world import World
 
-# A lookup that outlives its cluster keeps a socket open until it gives up.
+# A lookup that outlives its cluster keeps its thread, and at times a socket, until it gives up.
 _LOOKUP_SECONDS = 12
 
 SCENARIOS: tuple[str, ...] = tuple(BY_NAME)
@@ -57,9 +57,11 @@ async def _play(scenario: str, harness: AsyncHarness) -> None:
         await BY_NAME[scenario](world)
     await world.outcomes(world.tasks)
     await world.until(
+        lambda: _client_threads() <= threads, "the client's threads to end", _LOOKUP_SECONDS
+    )
+    await world.until(
         lambda: _open_sockets() <= sockets, "the client's sockets to be closed", _LOOKUP_SECONDS
     )
-    await world.until(lambda: _client_threads() <= threads, "the client's threads to end")
 
 
 def _open_sockets() -> int:
