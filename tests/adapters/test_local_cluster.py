@@ -276,6 +276,24 @@ with LocalCluster() as cluster:
     assert run_script(script) == ["3", "True", "False"]
 
 
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="descriptors can't be listed")
+def test_a_query_over_tcp_under_gevent_leaves_no_descriptor_open():
+    # libuv, gevent's default on Windows, opens descriptors as soon as a thread has a hub.
+    script = f"""
+import gevent; gevent.config.loop = "libuv"
+{PATCH}
+import os, dns.message, dns.query
+from ratelimitly.local import LocalCluster
+query = dns.message.make_query("_ratelimitly._udp.x.test", "SRV")
+for _ in range(3):
+    with LocalCluster() as cluster:
+        dns.query.tcp(query, "127.0.0.1", 20, int(cluster.dns_server.split(":")[1]))
+    print(len(os.listdir("/proc/self/fd")))
+"""
+    first, *later = run_script(script)
+    assert later == [first, first]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 def test_a_forked_child_neither_hangs_nor_stops_its_parents_cluster():
     script = """

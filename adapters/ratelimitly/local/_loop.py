@@ -30,11 +30,27 @@ def _unpatched(module: str, name: str) -> Any:
 
 
 if TYPE_CHECKING:
-    from socket import SocketType
+    from socket import SocketType, socket
 
     RawSocket = SocketType
+    Listener = socket
 else:
     RawSocket = _unpatched("socket", "SocketType")
+    Listener = _unpatched("socket", "socket")
+
+
+def accept(listener: Listener) -> RawSocket:
+    """Once gevent has patched, even an unpatched listener returns one of gevent's sockets."""
+    connection = RawSocket(fileno=listener.accept()[0].detach())
+    connection.setblocking(False)
+    return connection
+
+
+def _destroy_hub() -> None:
+    """gevent's sockets start a hub in their thread, and nothing else closes its descriptors."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and monkey.is_module_patched("socket"):
+        sys.modules["gevent"].get_hub().destroy()
 
 
 def family_of(host: str) -> int:
@@ -154,6 +170,7 @@ class Loop:
         try:
             while self.running:
                 self._serve_once()
+            _destroy_hub()
         finally:
             self.running = False
             self._thread_alive.release()

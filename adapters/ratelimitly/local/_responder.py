@@ -19,7 +19,7 @@ import dns.rrset
 
 from ratelimitly_core import ServerEndpoint
 
-from ._loop import Loop, RawSocket, bind_udp, family_of, send_or_lose
+from ._loop import Listener, Loop, RawSocket, accept, bind_udp, family_of, send_or_lose
 
 _SERVICE_LABELS = (b"_ratelimitly", b"_udp")
 _PLAIN_UDP_SIZE = 512
@@ -146,11 +146,7 @@ class Responder:
         return True
 
     def _accept(self) -> None:
-        # Once gevent has patched, the public accept() makes one of its sockets. That starts a hub
-        # in this thread, whose descriptors are never closed.
-        descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
-        connection = RawSocket(fileno=descriptor)
-        connection.setblocking(False)
+        connection = accept(self._listener)
         if len(self._unread) >= _MAX_CONNECTIONS:
             self._hang_up(next(iter(self._unread)))
         self._unread[connection] = b""
@@ -189,11 +185,11 @@ class Responder:
         self._loop.close_reader(connection)
 
 
-def _bind_both(host: str, port: int) -> tuple[RawSocket, RawSocket]:
+def _bind_both(host: str, port: int) -> tuple[RawSocket, Listener]:
     """A UDP socket and a TCP listener on one port. A port that is free for one may not be both."""
     attempts_left = 1 if port else _PORT_ATTEMPTS
     while True:
-        listener = RawSocket(family_of(host), SOCK_STREAM)
+        listener = Listener(family_of(host), SOCK_STREAM)
         try:
             if os.name == "posix":  # lets a restart keep the port; on Windows it would share it
                 listener.setsockopt(SOL_SOCKET, SO_REUSEADDR, 1)
