@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from .hub_threads import start_hub_thread
+
 _T = TypeVar("_T")
 
 MAX_THREADS = 32
@@ -64,16 +66,9 @@ def _start_thread(work: Callable[[], None]) -> bool:
     monkey = sys.modules.get("gevent.monkey")
     try:
         if monkey and monkey.is_anything_patched():
-            monkey.get_original("_thread", "start_new_thread")(_with_its_own_hub, (work,))
+            start_hub_thread(work)
         else:
             _thread.start_new_thread(work, ())
     except RuntimeError:
         return False
     return True
-
-
-def _with_its_own_hub(work: Callable[[], None]) -> None:
-    try:
-        work()
-    finally:
-        sys.modules["gevent"].get_hub().destroy()  # patched sockets make one for each thread

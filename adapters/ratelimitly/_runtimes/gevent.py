@@ -13,6 +13,7 @@ from gevent.monkey import get_original
 
 from ratelimitly_core.engine import is_interrupt
 
+from .._io.hub_threads import is_hub_thread, start_hub_thread
 from .._io.runtime import Callback, SyncRuntime, new_socket
 from .._io.threads import Latch
 from .polling import PollingRuntime
@@ -21,8 +22,6 @@ _READ = 1
 
 _native_socket: type[socket.socket] = get_original("socket", "socket")
 _native_thread = get_original("_thread", "get_ident")
-# Our own lookup threads. The collector can run a finalizer on one, which must get its answer.
-_workers: set[int] = set()
 
 
 class _Signal:
@@ -42,16 +41,7 @@ class _NativeIO(SyncRuntime):
         return new_socket(_native_socket, family, kind)
 
     def run_in_worker(self, work: Callback) -> None:
-        def run() -> None:
-            try:
-                _workers.add(_native_thread())
-                work()
-            finally:
-                gevent.get_hub().destroy()  # this thread's own, which patched sockets make
-                _workers.discard(_native_thread())
-
-        # A native thread even when patched. The hub's pool may be full, or lost to a fork.
-        get_original("_thread", "start_new_thread")(run, ())
+        start_hub_thread(work)  # the hub's pool may be full, or lost to a fork
 
 
 class _SpareRuntime(_NativeIO, PollingRuntime):
@@ -197,7 +187,8 @@ class GeventRuntime(_NativeIO):
 
     def is_current(self) -> bool:
         thread = _native_thread()  # asked first, as `get_hub` makes a hub where there is none
-        return thread in _workers or (thread == self._thread and gevent.get_hub() is self._hub)
+        # The collector can run a finalizer on one of our lookup threads, which must get its answer.
+        return is_hub_thread(thread) or (thread == self._thread and gevent.get_hub() is self._hub)
 
     def is_running(self) -> bool:
         return self._hub.loop is not None and not self._hub.dead
@@ -206,7 +197,7 @@ class GeventRuntime(_NativeIO):
         return gevent.getcurrent()
 
     def can_wait(self) -> bool:
-        return gevent.getcurrent() is not self._hub and _native_thread() not in _workers
+        return gevent.getcurrent() is not self._hub and not is_hub_thread(_native_thread())
 
     def new_spare(self) -> SyncRuntime:
         return _SpareRuntime()

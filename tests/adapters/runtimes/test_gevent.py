@@ -1,5 +1,7 @@
 """What only gevent brings: killed greenlets, late patching and one hub for each thread."""
 
+import sys
+
 import pytest
 
 from tests.support.programs import run_alone
@@ -195,3 +197,72 @@ def wait_for_ever_for_a_lookup():
 
 def test_the_hub_waits_for_a_lookup_that_has_no_time_limit(cluster):
     assert run_alone(wait_for_ever_for_a_lookup, cluster=cluster) == "True\n"
+
+
+def exit_around_a_lookup(patched, moment):
+    from gevent import monkey
+
+    if patched:
+        monkey.patch_all()
+    import atexit
+    import logging
+    import sys
+
+    import gevent.hub
+
+    # Registered first, so that it runs after the library's handler.
+    atexit.register(lambda: print(sum(map(is_in_a_hub, sys._current_frames().values()))))
+
+    from ratelimitly import Guard
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import native_sleep
+
+    def is_in_a_hub(frame):
+        return frame is not None and (
+            frame.f_code.co_qualname.endswith(("Hub.run", "Hub.destroy"))
+            or is_in_a_hub(frame.f_back)
+        )
+
+    class SlowHub(gevent.hub.Hub):
+        def destroy(self):
+            reached.append("after")
+            native_sleep(0.05)
+            super().destroy()
+
+    def resolver(_):
+        reached.append("during")
+        gevent.sleep(30 if moment == "during" else 0)
+        return []
+
+    logging.disable()  # the warning that there are no servers
+    reached = []
+    gevent.get_hub()
+    gevent.hub.set_default_hub_class(SlowHub)
+    client = Client(resolver=resolver)
+    client.report(Guard("database", 50), 1)
+    while moment not in reached:
+        native_sleep(0.001)
+
+
+@patched_or_not
+@pytest.mark.parametrize("moment", ["during", "after"])
+def test_no_lookup_is_left_in_its_hub_at_exit(cluster, patched, moment):
+    """CPython would unwind that thread through greenlet's code, which crashes now and then."""
+    assert run_alone(exit_around_a_lookup, patched, moment, cluster=cluster) == "0\n"
+
+
+def check_from_a_late_exit_handler():
+    from gevent import monkey
+
+    monkey.patch_all()
+    import atexit
+
+    atexit.register(lambda: print(bool(Client(policy=PATIENT).check(ORDERS))))
+
+    from ratelimitly.gevent import Client
+    from tests.adapters.conformance.world import ORDERS, PATIENT
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="it starts no thread during exit")
+def test_an_exit_handler_that_runs_after_ours_can_still_look_servers_up(cluster):
+    assert run_alone(check_from_a_late_exit_handler, cluster=cluster) == "True\n"
