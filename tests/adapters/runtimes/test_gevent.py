@@ -263,6 +263,6 @@ def check_from_a_late_exit_handler():
     from tests.adapters.conformance.world import ORDERS, PATIENT
 
 
-@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="it starts no thread during exit")
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="no thread starts at exit")
 def test_an_exit_handler_that_runs_after_ours_can_still_look_servers_up(cluster):
     assert run_alone(check_from_a_late_exit_handler, cluster=cluster) == "True\n"
