@@ -24,8 +24,12 @@ def names_memory(key: object) -> bool:
     return text == MEMORY
 
 
+def looks_like_a_key(text: object) -> bool:
+    return isinstance(text, str) and text.lower().startswith(("rl-aes1", "rl-cookie1"))
+
+
 def dns_srv_from_environment() -> str | None:
-    if _value_of(DNS_SRV_VARIABLE).lower().startswith(("rl-aes1", "rl-cookie1")):
+    if looks_like_a_key(_value_of(DNS_SRV_VARIABLE)):
         raise ValueError(f"{DNS_SRV_VARIABLE} holds an API key: put that in {KEY_VARIABLE}")
     if not re.fullmatch(r"[\w.-]{0,254}", _value_of(DNS_SRV_VARIABLE)):
         raise ValueError(

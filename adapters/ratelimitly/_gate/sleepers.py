@@ -85,12 +85,6 @@ class Loop:
     def now_ms(self) -> float:
         return self._seconds() * 1000 + self._offset_ms
 
-    async def checkpoint(self) -> None:
-        """Raise a pending cancellation, and let other tasks run."""
-        if cancellation_check := self.runtime.before_call():
-            await cancellation_check
-        await self.runtime.yield_to_others()
-
     def sleeper(self) -> Sleeper:
         signal = self.runtime.new_signal()
         wake = partial(self.runtime.call_soon, signal.set)

@@ -14,6 +14,7 @@ from ratelimitly_core.engine import is_interrupt
 from ratelimitly_core.flow import StrategyGate
 
 from .._client.decorating import is_async, refuse_generator
+from .._io.runtime import checkpoint
 from .base import BaseGate
 from .shared import Clock
 from .sleepers import Blocking, Loops, Sleeper
@@ -208,7 +209,7 @@ class AsyncSlot(BaseSlot[Loops]):
 
     async def _wait(self) -> Self:
         loop = self._sleepers.current()
-        await loop.checkpoint()
+        await checkpoint(loop.runtime)
         self._ticket = _Ticket(self, self._gate, loop.now_ms)
         while (seconds := self._next_sleep(sleeper := loop.sleeper())) is not None:
             await sleeper.sleep(seconds)

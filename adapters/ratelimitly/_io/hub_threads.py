@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+
+from .._unpatched import unpatched
 
 _EXIT_WAIT_SECONDS = 0.5
 _POLL_SECONDS = 0.002
@@ -25,20 +26,16 @@ def start_hub_thread(work: Callable[[], object]) -> None:
     """A daemon, and native even when patched. Raises `RuntimeError` if no thread can start."""
     if sys.is_finalizing():
         raise RuntimeError("no thread can start while the interpreter exits")
-    _native("_thread", "start_new_thread")(_run, (work, _exiting))
+    unpatched("_thread", "start_new_thread")(_run, (work, _exiting))
 
 
 def is_hub_thread(native_id: int) -> bool:
     return native_id in _threads
 
 
-def _native(module: str, name: str) -> Any:
-    return sys.modules["gevent.monkey"].get_original(module, name)
-
-
 def _run(work: Callable[[], object], started_during_exit: bool) -> None:
     gevent, hub = sys.modules["gevent"], None
-    thread = _native("_thread", "get_ident")()
+    thread = unpatched("_thread", "get_ident")()
     try:
         _threads[thread] = None
         hub = gevent.get_hub()
@@ -63,7 +60,7 @@ def _leave_hubs() -> None:
     while _threads and time.monotonic() < give_up_at:
         for leave in filter(None, _threads.copy().values()):
             leave()
-        _native("time", "sleep")(_POLL_SECONDS)
+        unpatched("time", "sleep")(_POLL_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,7 +12,7 @@ from .calls import Call, Start, close_gracefully
 from .collector import Collector
 from .driver import Driver
 from .lobby import Lobby, Visit
-from .runtime import AsyncRuntime, Runtime, SyncRuntime
+from .runtime import AsyncRuntime, Runtime, SyncRuntime, checkpoint
 from .settings import Settings
 from .totals import Totals
 
@@ -207,9 +207,7 @@ class AsyncLink(_LoopLink[AsyncRuntime]):
 
     async def checkpoint(self) -> None:
         """Let other tasks run, for a call that ends without asking the engine."""
-        if (pending := self.runtime.before_call()) is not None:
-            await pending
-        await self.runtime.yield_to_others()
+        await checkpoint(self.runtime)
 
     async def drain(self) -> None:
         await self.call(self._start_draining)

@@ -36,6 +36,15 @@ class Signal(Protocol):
     def set(self) -> object: ...
 
 
+class Flag:
+    """A signal for a runtime whose `wait` looks at it, so that setting it need wake nobody."""
+
+    is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+
+
 class Runtime(ABC):
     """One client's hold on one event loop. It is made on that loop, by the client's first call.
 
@@ -151,3 +160,10 @@ class AsyncRuntime(Runtime):
     def yield_to_others(self) -> Awaitable[object]:
         """Awaited by a call that ends at once, so that a loop of them starves no other task."""
         return self.wait(self.new_signal(), 0)
+
+
+async def checkpoint(runtime: AsyncRuntime) -> None:
+    """Raise a pending cancellation, and let other tasks run."""
+    if (pending := runtime.before_call()) is not None:
+        await pending
+    await runtime.yield_to_others()

@@ -15,7 +15,12 @@ from ratelimitly_core import (
 )
 
 from .. import _install  # noqa: F401 - warns even when the official package has our __init__
-from .._environment import UNIT_VARIABLE, dns_srv_from_environment, unit_ms_from_environment
+from .._environment import (
+    UNIT_VARIABLE,
+    dns_srv_from_environment,
+    looks_like_a_key,
+    unit_ms_from_environment,
+)
 from .dns import Lookup, LookupFailed, look_up, parse_dns_server
 from .sockets import SocketFactory
 
@@ -55,7 +60,7 @@ class Settings:
         if not isinstance(dns_srv, str | None):
             raise TypeError(f"dns_srv must be a domain name, not {type(dns_srv).__name__}")
         for name, text in (("dns_srv", dns_srv), ("dns_server", dns_server)):
-            if isinstance(text, str) and text.lower().startswith(("rl-aes1", "rl-cookie1")):
+            if looks_like_a_key(text):
                 raise ValueError(f"{name} holds an API key: pass the key as auth_key")
         functions = {"resolver": resolver, "socket_factory": socket_factory, "clock_ms": clock_ms}
         for name, function in functions.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from ratelimitly_core.engine import is_interrupt
 
-from .._io.runtime import Callback, SyncRuntime
+from .._io.runtime import Callback, Flag, SyncRuntime
 from .._io.threads import Latch
 
 _LONGEST_POLL_MS = 60_000.0
@@ -67,13 +67,6 @@ def new_poll() -> Any:
 READABLE = getattr(select, "POLLIN", 1)
 
 
-class _Flag:
-    is_set = False
-
-    def set(self) -> None:
-        self.is_set = True
-
-
 class PollingRuntime(SyncRuntime):
     """One thread at a time waits in it.
 
@@ -115,10 +108,10 @@ class PollingRuntime(SyncRuntime):
         self._soon[callback] = None
         self._latch.set()
 
-    def new_signal(self) -> _Flag:
-        return _Flag()
+    def new_signal(self) -> Flag:
+        return Flag()
 
-    def wait(self, signal: _Flag, seconds: float | None) -> None:
+    def wait(self, signal: Flag, seconds: float | None) -> None:
         if seconds is None:
             while not signal.is_set:
                 self.run_once()

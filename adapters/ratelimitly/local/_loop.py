@@ -10,11 +10,12 @@ import sys
 import time
 from collections.abc import Callable
 from heapq import heappop, heappush
-from importlib import import_module
 from itertools import count
 from math import ceil
 from socket import AF_INET, AF_INET6, SO_RCVBUF, SOCK_DGRAM, SOL_SOCKET
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._unpatched import unpatched
 
 _T = TypeVar("_T")
 
@@ -23,20 +24,14 @@ _MAX_TIMERS = 100_000
 _MAX_WAIT_S = 1.0
 
 
-def _unpatched(module: str, name: str) -> Any:
-    if monkey := sys.modules.get("gevent.monkey"):
-        return monkey.get_original(module, name)
-    return getattr(import_module(module), name)
-
-
 if TYPE_CHECKING:
     from socket import SocketType, socket
 
     RawSocket = SocketType
     Listener = socket
 else:
-    RawSocket = _unpatched("socket", "SocketType")
-    Listener = _unpatched("socket", "socket")
+    RawSocket = unpatched("socket", "SocketType")
+    Listener = unpatched("socket", "socket")
 
 
 def accept(listener: Listener) -> RawSocket:
@@ -87,7 +82,7 @@ class Loop:
     def __init__(self) -> None:
         self.running = False
         self._pid = os.getpid()
-        self._new_lock = _unpatched("_thread", "allocate_lock")
+        self._new_lock = unpatched("_thread", "allocate_lock")
         self._one_caller = self._new_lock()
         self._thread_alive = self._new_lock()
         self._commands: list[Callable[[], None]] = []
@@ -95,8 +90,8 @@ class Loop:
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_numbers = count()
         # select() can't take descriptors over 1,023, but Windows has nothing else.
-        self._poll = _unpatched("select", "poll")() if hasattr(select, "poll") else None
-        self._select = _unpatched("select", "select")
+        self._poll = unpatched("select", "poll")() if hasattr(select, "poll") else None
+        self._select = unpatched("select", "select")
 
     def start(self) -> None:
         self._pid = os.getpid()
@@ -104,7 +99,7 @@ class Loop:
         self.add_reader(self._doorbell, self._answer_doorbell)
         self.running = True
         self._thread_alive.acquire()
-        _unpatched("_thread", "start_new_thread")(self._run, ())
+        unpatched("_thread", "start_new_thread")(self._run, ())
 
     def call(self, function: Callable[[], _T]) -> _T:
         """Run `function` between datagrams, or right here when the thread is not running."""

@@ -4,15 +4,9 @@ from math import isfinite
 
 from ratelimitly_core._checks import require_number
 
+from .._io.runtime import Flag
 from ..embedding import BaseSyncClient, SyncRuntime
 from ._host_runtime import OnHost, SimulatedBase
-
-
-class _Flag:
-    is_set = False
-
-    def set(self) -> None:
-        self.is_set = True
 
 
 class _SimulatedRuntime(OnHost, SyncRuntime):
@@ -21,10 +15,10 @@ class _SimulatedRuntime(OnHost, SyncRuntime):
     def is_current(self) -> bool:
         return True
 
-    def new_signal(self) -> _Flag:
-        return _Flag()
+    def new_signal(self) -> Flag:
+        return Flag()
 
-    def wait(self, signal: _Flag, seconds: float | None) -> None:
+    def wait(self, signal: Flag, seconds: float | None) -> None:
         until_ms = None if seconds is None else self.now_ms() + seconds * 1000
         self.host.run_until(lambda: signal.is_set, until_ms)
 

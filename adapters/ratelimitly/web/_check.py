@@ -50,6 +50,10 @@ def as_check(limits: object) -> Check:
     )
 
 
+def is_exempt(chosen: object) -> bool:
+    return isinstance(chosen, str) and chosen == "exempt"
+
+
 def is_callers_fault(error: ValueError | OverflowError) -> bool:
     """Whether a callback's error came from the request, as that of `cost(int(header))` does.
 

@@ -22,7 +22,7 @@ from .._client.sync import SyncMethods
 from .._log import Throttle
 from ._arguments import read_switch
 from ._books import Books, MiddlewareStatistics
-from ._check import Check, Limits, as_check, is_callers_fault
+from ._check import Check, Limits, as_check, is_callers_fault, is_exempt
 from ._log import log_sparingly
 from ._request import DECISION_KEY, Request, quoted
 from ._response import Response, plain_response, read_reset_headers, refusal_of, response_for
@@ -409,7 +409,7 @@ def _read(chosen: object) -> tuple[_Items | None, _Items, str | None]:
     items: _Items
     if type(chosen) is list:
         items, label = chosen, None
-    elif isinstance(chosen, str) and chosen == "exempt":
+    elif is_exempt(chosen):
         return None, (), None
     else:
         check = as_check(chosen)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ratelimitly_core import Guard, Limit
 
 from ._arguments import read_methods, require_arguments
-from ._check import Check
+from ._check import Check, is_exempt
 from ._judge import MOST_LIMITS, Options, Raw
 from ._keys import KeyFunction, by_address
 
@@ -160,10 +160,6 @@ class Question:
 
     def __bool__(self) -> bool:
         return bool(self._items)
-
-
-def is_exempt(chosen: object) -> bool:
-    return isinstance(chosen, str) and chosen == "exempt"
 
 
 @lru_cache(4096)

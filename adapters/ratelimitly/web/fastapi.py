@@ -16,12 +16,12 @@ from .._client.interfaces import AsyncClient
 from .._extras import needs_extra
 from ._arguments import require_known
 from ._asgi import App, Lifespan, refuse, watched
-from ._check import was_raised_in
+from ._check import is_exempt, was_raised_in
 from ._judge import AsyncJudge, OnUnavailable
 from ._keys import ConflictingHeaders
 from ._request import Request
 from ._response import Response
-from ._rules import Question, Rates, Rule, Site, SiteOptions, is_exempt
+from ._rules import Question, Rates, Rule, Site, SiteOptions
 from ._verdict import Verdict
 
 with needs_extra("fastapi"):

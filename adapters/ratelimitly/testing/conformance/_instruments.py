@@ -8,12 +8,12 @@ from typing import Any
 
 from ratelimitly_core.testing import read_header
 
-from ...local._loop import _unpatched
+from ..._unpatched import unpatched
 
 
 def native_sleep(seconds: float) -> None:
     """Blocks the whole thread, even when gevent has patched `time`."""
-    _unpatched("time", "sleep")(seconds)
+    unpatched("time", "sleep")(seconds)
 
 
 def in_native_thread(function: Callable[[], object], *, after: float) -> None:
@@ -21,7 +21,7 @@ def in_native_thread(function: Callable[[], object], *, after: float) -> None:
         native_sleep(after)
         function()
 
-    _unpatched("_thread", "start_new_thread")(wait_and_call, ())
+    unpatched("_thread", "start_new_thread")(wait_and_call, ())
 
 
 class Stopwatch:
