@@ -214,9 +214,10 @@ class Pool(SyncLink):
 
     def _collect(self) -> None:
         if keeper := self._keeper():
-            collector = self._collectors.setdefault(None, Collector(self._lobby, keeper.driver))
+            if not self._collectors:
+                self._collectors.setdefault(None, Collector(self._lobby, keeper.driver))
             with suppress(NoThread):
-                keeper.run(collector.run)
+                keeper.run(self._collectors[None].run)
                 return
         if not self._closed:
             self.take_debts()  # or they would hold their lines for ever

@@ -268,6 +268,8 @@ class Limiter:
     def _missed_decorator(self, view: View | None) -> Note | None:
         """`limit` above `route` makes a wrapper that Flask never sees. Its limits still hold."""
         missed = self._wrapped.get(view) if view else None
+        if missed is None:
+            return None
         views = flask.current_app.view_functions.values()
         is_routed = any(note is missed for each in views for note in self._notes(each))
         return None if is_routed else missed
