@@ -15,10 +15,26 @@ def steering_ports(current_port: int) -> Iterator[int]:
     return chain(range(current_port + 1, _PORTS.stop), range(_PORTS.start, current_port))
 
 
+class _Change:
+    def __init__(self, at_ms: float) -> None:
+        self.at_ms = at_ms
+        self.successor: dict[None, _Change] = {}
+
+
 class SteeringPace:
     """When the port last changed. Engines that share their servers share this too."""
 
-    changed_ms = -inf
+    def __init__(self) -> None:
+        self.last_change = _Change(-inf)
+
+    def take_turn(self, now_ms: float) -> bool:
+        """Whether a change is due, and is the caller's. One `setdefault` settles a race."""
+        last = self.last_change
+        if now_ms < last.at_ms + _MIN_INTERVAL_MS:
+            return False
+        change = _Change(now_ms)
+        self.last_change = winner = last.successor.setdefault(None, change)
+        return winner is change
 
 
 class Steering:
@@ -36,16 +52,13 @@ class Steering:
         """Whether the port is to change now."""
         if not self._enabled or self.binding or self.draining:
             return False
-        if now_ms < self.pace.changed_ms + _MIN_INTERVAL_MS:
-            return False
-        self.pace.changed_ms = now_ms
-        self.binding = True
-        return True
+        self.binding = self.pace.take_turn(now_ms)
+        return self.binding
 
     def bound(self, old_handles: Iterable[int], now_ms: float) -> None:
         """The bind is over; the old port is still needed for `old_handles`."""
         self.binding = False
-        self.pace.changed_ms = now_ms
+        self.pace.last_change.at_ms = now_ms
         self.draining = set(old_handles)
 
     def reset(self) -> None:

@@ -1,5 +1,8 @@
 """Following a server's advice to change the source port."""
 
+import sys
+from itertools import count
+
 import pytest
 
 from ratelimitly_core import ChangePort, CloseOldPort, steering_ports
@@ -119,3 +122,33 @@ def test_an_answer_that_nobody_asked_for_is_ignored():
 )
 def test_ports_ascend_through_the_dynamic_range_and_wrap(current, expected):
     assert list(steering_ports(current)) == list(expected)
+
+
+def changes_when_overtaken_at(line_number):
+    """Two engines get advice, the second at that line of the first one's steering, if any."""
+    first = steered()
+    second = Rig(servers=(), steering=True, shares_with=first.engine)
+    lines, changes = count(), []
+
+    def trace(frame, event, argument):
+        is_steering = frame.f_globals["__name__"] == "ratelimitly_core.engine._steering"
+        if is_steering and event == "line" and next(lines) == line_number:
+            changes.append(advise(second))
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        changes.append(advise(first))
+    finally:
+        sys.settrace(previous)
+    return changes
+
+
+def test_of_two_engines_that_get_advice_at_once_only_one_changes_its_port():
+    for line_number in count():
+        changes = changes_when_overtaken_at(line_number)
+        assert sum(changes) == 1, line_number
+        if len(changes) == 1:
+            break
+    assert line_number > 2
