@@ -19,8 +19,8 @@ class CarriesNotices:
 Carrier = TypeVar("Carrier", bound=CarriesNotices)
 
 
-def collecting(notices: list[Notice] | None, carrier: Carrier) -> Carrier:
-    """Make the notices about `carrier` go to `notices`. With `None`, they run at once."""
+def collecting(notices: list[Notice], carrier: Carrier) -> Carrier:
+    """Make the notices about `carrier` go to `notices`."""
     object.__setattr__(carrier, "_notices", notices)
     return carrier
 

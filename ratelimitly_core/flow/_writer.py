@@ -1,6 +1,5 @@
 """The sink writer's state machine."""
 
-import inspect
 import itertools
 import math
 from collections import deque
@@ -54,9 +53,9 @@ class SinkWriterMachine(Generic[T]):
     `on_undelivered(records, error)`, or is in `snapshot()`. Without that callback, a record
     that runs out of attempts stops the writer. Once `error` is set, nothing more is sent.
 
-    With `defer_callbacks`, the machine calls neither `on_undelivered` nor the strategy's
-    listeners. After `events`, get those calls from `take_hand_back` and `take_notices`, and make
-    them where they can't hold the writer up. `measure` and `add` do the same for `size_of`.
+    The machine calls neither `on_undelivered` nor the strategy's listeners. After `events`, get
+    those calls from `take_hand_back` and `take_notices`, and make them where they can't hold the
+    writer up. `measure` and `add` do the same for `size_of`.
     """
 
     def __init__(
@@ -67,7 +66,6 @@ class SinkWriterMachine(Generic[T]):
         size_of: Callable[[Any], int] = len,
         on_undelivered: Callable[[list[T], SinkError], object] | None = None,
         quota_records: int | None = None,
-        defer_callbacks: bool = False,
     ) -> None:
         config = _checks.instance("configuration", configuration, AsyncSinkWriterConfiguration)
         self._config = config
@@ -75,11 +73,8 @@ class SinkWriterMachine(Generic[T]):
         self._size_of = _checks.function("size_of", size_of)
         if on_undelivered is not None:
             _checks.function("on_undelivered", on_undelivered)
-            if inspect.iscoroutinefunction(on_undelivered) and not defer_callbacks:
-                raise TypeError("on_undelivered must be a plain function, not an async one")
         self._on_undelivered = on_undelivered
-        self._defers = defer_callbacks
-        self._notices: list[Notice] | None = [] if defer_callbacks else None
+        self._notices: list[Notice] = []
         self._needs_grants = quota_records is not None
         self._max_records = config.max_batch_size
         if quota_records is not None:
@@ -242,7 +237,6 @@ class SinkWriterMachine(Generic[T]):
                 self._strategy.register_completed_request(collecting(self._notices, result), now_ms)
             except Exception as second:
                 error.add_note(f"The strategy also raised {_describe(second)}")
-        self._hand_back_unless_deferred(now_ms)
 
     def events(self, *, now_ms: float) -> list[SendBatch[T] | CancelBatch | AskQuota]:
         """What the driver must do now."""
@@ -259,11 +253,11 @@ class SinkWriterMachine(Generic[T]):
         return events
 
     def take_notices(self) -> list[Callable[[], object]]:
-        """With `defer_callbacks`: the calls owed to the strategy's listeners, oldest first."""
-        return [] if self._notices is None else take(self._notices)
+        """The calls owed to the strategy's listeners, oldest first."""
+        return take(self._notices)
 
     def take_hand_back(self) -> Callable[[], object] | None:
-        """With `defer_callbacks`: the next call of `on_undelivered`, if one is due.
+        """The next call of `on_undelivered`, if one is due.
 
         Its records stay in the writer, and no other call is due, until `finish_hand_back`.
         """
@@ -433,29 +427,12 @@ class SinkWriterMachine(Generic[T]):
             reason, cause, fatal = f"the strategy failed: {_describe(error)}", error, True
         if fatal:
             self.stop(reason, cause=cause, now_ms=now_ms)
-        self._hand_back_unless_deferred(now_ms)
 
     def _queue_hand_back(
         self, entries: list[Entry], reason: str, cause: BaseException | None
     ) -> None:
         self._hand_backs.append(_HandBack(entries, reason, cause))
         self._awaiting_hand_back += len(entries)
-
-    def _hand_back_unless_deferred(self, now_ms: float) -> None:
-        while not self._defers and (call := self.take_hand_back()):
-            refusal: BaseException | None = None
-            try:
-                outcome = call()
-            except KeyboardInterrupt:
-                self._hand_back_is_out = False
-                raise
-            except BaseException as error:  # SystemExit would end a driver's thread, unseen
-                refusal = error
-            else:
-                if inspect.iscoroutine(outcome):  # it has not run, so nobody has the records yet
-                    outcome.close()
-                    refusal = TypeError("on_undelivered must be a plain function, not an async one")
-            self.finish_hand_back(refusal, now_ms=now_ms)
 
     def _backoff_ms(self, attempts: int) -> float:
         longest_ms = self._config.retry_backoff_ms * 2.0 ** min(attempts - 1, 64)

@@ -56,7 +56,6 @@ class Driver(Generic[T]):
             size_of=size_of,
             on_undelivered=on_undelivered,
             quota_records=None if self._quota is None else self._quota[1].max_records,
-            defer_callbacks=True,
         )
         self._send = send
         self._token = object()  # names this writer on exceptions, without keeping it alive

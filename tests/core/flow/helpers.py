@@ -39,6 +39,17 @@ def configuration(**changes):
     return AsyncSinkWriterConfiguration(**defaults | changes)
 
 
+def hand_back(machine, now_ms=0):
+    """Make the calls of `on_undelivered` that are due, as a driver does."""
+    while call := machine.take_hand_back():
+        try:
+            call()
+        except Exception as refusal:
+            machine.finish_hand_back(refusal, now_ms=now_ms)
+        else:
+            machine.finish_hand_back(now_ms=now_ms)
+
+
 class RecordedMetrics:
     def __init__(self):
         self.counters, self.gauges, self.histograms = {}, {}, {}

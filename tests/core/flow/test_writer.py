@@ -6,7 +6,7 @@ import pytest
 from ratelimitly_core import flow
 from ratelimitly_core.flow import AskQuota, CancelBatch, RetryLater, SendBatch
 
-from .helpers import FourMethods, RecordedMetrics, blocks, configuration
+from .helpers import FourMethods, RecordedMetrics, blocks, configuration, hand_back
 
 
 class Bench:
@@ -294,24 +294,19 @@ class TestGivingUp:
         bench.write(range(19)).answer(0, [3])
         bench.run_until(100)
         bench.answer(1, [3, 10])
+        hand_back(bench.machine, 100)
         assert (taken, bench.machine.error, bench.machine.snapshot()) == ([[3]], None, [10])
         bench.machine.stop("closed", now_ms=100)
         bench.machine.stop("again", now_ms=100)
+        hand_back(bench.machine, 100)
         assert (taken, bench.machine.error.undelivered_records) == ([[3], [10]], [])
         assert (bench.machine.snapshot(), bench.machine.statistics().handed_back) == ([], 2)
 
     @pytest.mark.parametrize("outcome", [[3], KeyError()])
-    @pytest.mark.parametrize("hides_a_coroutine", [False, True])
-    def test_a_failing_callback_leaves_the_records_on_the_error(self, outcome, hides_a_coroutine):
-        async def save(records, error): ...
-
-        def callback(*args):
-            return save(*args) if hides_a_coroutine else 1 / 0
-
-        with pytest.raises(TypeError, match="plain function"):
-            Bench(machine={"on_undelivered": save})
-        bench = Bench(max_attempts=1, machine={"on_undelivered": callback}).write(range(10))
-        bench.answer(0, outcome)
+    def test_a_failing_callback_leaves_the_records_on_the_error(self, outcome):
+        bench = Bench(max_attempts=1, machine={"on_undelivered": lambda *_: 1 / 0})
+        bench.write(range(10)).answer(0, outcome)
+        hand_back(bench.machine)
         with pytest.raises(flow.SinkError, match="on_undelivered") as caught:
             raise bench.machine.error
         assert 3 in caught.value.undelivered_records
@@ -339,8 +334,7 @@ class TestDeferredCallbacks:
         def take(records, error):
             bench.taken.append((records, str(error)))
 
-        options = {"on_undelivered": take, "defer_callbacks": True}
-        bench = unpaced(max_attempts=1, max_in_flight_requests=2, machine=options)
+        bench = unpaced(max_attempts=1, max_in_flight_requests=2, machine={"on_undelivered": take})
         bench.taken = []
         return bench.write(range(20))
 
@@ -387,7 +381,7 @@ class TestDeferredCallbacks:
         metrics = RecordedMetrics()
         bucket = flow.TokenBucketRateLimitingStrategy(10, 1)
         strategy = flow.MetricsEnabledRateLimitingStrategy(bucket, metrics)
-        bench = Bench(rate_limiting_strategy=strategy, machine={"defer_callbacks": True})
+        bench = Bench(rate_limiting_strategy=strategy)
         bench.write(range(20)).answer(0)
         assert (metrics.counters, metrics.histograms) == ({}, {})
         for notice in bench.machine.take_notices():

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from ratelimitly_core import flow
 
-from .helpers import configuration
+from .helpers import configuration, hand_back
 from .test_rules import STRATEGIES
 
 
@@ -59,13 +59,17 @@ class Writer(RuleBasedStateMachine):
         self.handed_back += records
 
     def pump(self):
-        for event in self.machine.events(now_ms=self.now_ms):
+        events = self.machine.events(now_ms=self.now_ms)
+        hand_back(self.machine, self.now_ms)
+        if self.machine.error is not None:  # a refused hand-back cancels what is in flight
+            events += self.machine.events(now_ms=self.now_ms)
+        for event in events:
             match event:
                 case flow.SendBatch(batch_id, records):
                     assert 1 <= len(records) <= (self.granted if self.quota else 4)
                     assert sum(map(size_of, records)) <= 12
                     assert records == sorted(records)
-                    if self.config.max_in_flight_requests == 1:
+                    if self.config.max_in_flight_requests == 1 and self.machine.error is None:
                         assert records == self.machine.snapshot()[: len(records)]
                     self.open[batch_id], self.granted = records, 0
                 case flow.CancelBatch(batch_id):
@@ -151,6 +155,7 @@ class Writer(RuleBasedStateMachine):
     @rule()
     def cancel_and_restore(self):
         self.machine.stop("cancelled", now_ms=self.now_ms)
+        hand_back(self.machine, self.now_ms)
         records = self.machine.error.undelivered_records
         assert records == self.machine.snapshot()
         self.start_machine()
