@@ -14,9 +14,10 @@ from ._interfaces import (
     RateLimitingStrategy,
     RequestInfo,
     ResultInfo,
+    checked_strategy,
+    ready_time,
 )
 from ._notices import notify
-from ._polling import Polled, checked_strategy
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 
@@ -62,7 +63,7 @@ class MultiTierRateLimitingStrategy:
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
         # A tier that can never take this request raises here, before any tier has counted it.
         for tier in self._tiers:
-            tier.ready_at_ms(request, now_ms)
+            ready_time(tier, request, now_ms)
         self._tell_all(lambda tier: tier.register_in_flight_request(request, now_ms))
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
@@ -75,15 +76,15 @@ class MultiTierRateLimitingStrategy:
         return min(tier.get_max_batch_size(now_ms) for tier in self._tiers)
 
     def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
-        times = [tier.ready_at_ms(request, now_ms) for tier in self._blocking(request, now_ms)]
+        times = [ready_time(tier, request, now_ms) for tier in self._blocking(request, now_ms)]
         known = [time for time in times if time is not None]
         # While one tier waits for a completion, time alone unblocks nothing.
         return max(known, default=None) if len(known) == len(times) else None
 
-    def _blocking(self, request: RequestInfo, now_ms: float) -> list[RateLimitingStrategy]:
+    def _blocking(self, request: RequestInfo, now_ms: float) -> list[BasicRateLimitingStrategy]:
         return [tier for tier in self._tiers if tier.should_block(request, now_ms)]
 
-    def _tell_all(self, tell: Callable[[RateLimitingStrategy], None]) -> None:
+    def _tell_all(self, tell: Callable[[BasicRateLimitingStrategy], None]) -> None:
         with ExitStack() as stack:  # reaches every tier even if one raises
             for tier in reversed(self._tiers):
                 stack.callback(tell, tier)
@@ -128,7 +129,7 @@ class MetricsEnabledRateLimitingStrategy:
         return self._delegate.get_max_batch_size(now_ms)
 
     def ready_at_ms(self, request: RequestInfo, now_ms: float) -> float | None:
-        return self._delegate.ready_at_ms(request, now_ms)
+        return ready_time(self._delegate, request, now_ms)
 
     def _report_max_batch(self, about: RequestInfo | ResultInfo, now_ms: float) -> None:
         size = self._delegate.get_max_batch_size(now_ms)
@@ -143,10 +144,10 @@ def innermost(strategy: BasicRateLimitingStrategy) -> Iterator[BasicRateLimiting
     elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
         yield from innermost(strategy._delegate)
     else:
-        yield strategy.inner if isinstance(strategy, Polled) else strategy
+        yield strategy
 
 
-def end_wait(strategy: RateLimitingStrategy) -> None:
+def end_wait(strategy: BasicRateLimitingStrategy) -> None:
     """The blocked request has given up, so the next one that is blocked counts in the metrics."""
     if isinstance(strategy, MultiTierRateLimitingStrategy):
         for tier in strategy._tiers:

@@ -17,11 +17,16 @@ from .._checks import require_int, require_number
 from ..engine import is_interrupt
 from ..errors import HeldBack
 from . import _checks
-from ._composition import end_wait, innermost
+from ._composition import end_wait
 from ._in_flight import wake_time
-from ._interfaces import BasicRateLimitingStrategy, RateLimitingStrategy, RequestInfo, ResultInfo
+from ._interfaces import (
+    BasicRateLimitingStrategy,
+    PollTime,
+    RequestInfo,
+    ResultInfo,
+    checked_strategy,
+)
 from ._notices import Notice, collecting, take
-from ._polling import checked_strategy
 
 _NOBODY = object()
 
@@ -37,8 +42,6 @@ class StrategyGate:
 
     def __init__(self, strategy: BasicRateLimitingStrategy, *, max_queued: int = 65_536) -> None:
         self._strategy = checked_strategy("strategy", strategy)
-        self._as_given = strategy  # told directly, with no wrapper for an interrupt to land in
-        self._is_polled = any(map(_names_no_time, innermost(strategy)))
         self._max_queued = require_int("max_queued", max_queued, 0)
         self._notices: list[Notice] = []
         self._request = collecting(self._notices, RequestInfo(1))
@@ -93,7 +96,7 @@ class StrategyGate:
             refusal = f"the gate gave no slot within the timeout: {self._obstacle(now_ms)}"
         elif call != self._first():
             return deadline_ms
-        elif not self._is_deadlocked(ready_ms := self._ready_ms(now_ms), now_ms):
+        elif not self._is_deadlocked(ready_ms := self._ready_ms(now_ms)):
             return min(deadline_ms, ready_ms)
         else:
             refusal = (
@@ -196,9 +199,9 @@ class StrategyGate:
             return self._held_until_ms
         return wake_time(self._strategy, self._request, len(self._started_ms), now_ms)
 
-    def _is_deadlocked(self, ready_ms: float, now_ms: float) -> bool:
+    def _is_deadlocked(self, ready_ms: float) -> bool:
         # A strategy that is only polled may be waiting for a completion, for all that we know.
-        time_will_do = self.is_held(now_ms=now_ms) or (ready_ms < inf and not self._is_polled)
+        time_will_do = ready_ms < inf and not isinstance(ready_ms, PollTime)
         if time_will_do or not self._started_ms:
             return False
         return not any(map(self._can_end, self._started_ms))
@@ -218,7 +221,7 @@ class StrategyGate:
     # The strategy
 
     def _start(self, call: Hashable, now_ms: float) -> bool:
-        strategy, started_ms = self._as_given, self._started_ms
+        strategy, started_ms = self._strategy, self._started_ms
         if self.is_held(now_ms=now_ms) or strategy.should_block(self._request, now_ms):
             return False
         try:
@@ -240,7 +243,7 @@ class StrategyGate:
         collecting(self._notices, result)
         try:
             del self._started_ms[call]
-            self._as_given.register_completed_request(result, now_ms)
+            self._strategy.register_completed_request(result, now_ms)
         except BaseException as error:
             if is_interrupt(error):
                 self._started_ms[call] = started_ms
@@ -249,8 +252,3 @@ class StrategyGate:
             # A strategy refuses a slot that is freed twice, and its count is then right again.
             if not (self._strategy_was_interrupted and isinstance(error, ValueError)):
                 raise
-
-
-def _names_no_time(strategy: BasicRateLimitingStrategy) -> bool:
-    method = getattr(strategy, "ready_at_ms", None)
-    return method is None or getattr(method, "__func__", None) is RateLimitingStrategy.ready_at_ms

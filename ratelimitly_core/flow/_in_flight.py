@@ -2,7 +2,7 @@
 
 import math
 
-from ._interfaces import RateLimitingStrategy, RequestInfo, ResultInfo
+from ._interfaces import BasicRateLimitingStrategy, RequestInfo, ResultInfo, ready_time
 
 
 class InFlight:
@@ -64,10 +64,10 @@ class InFlight:
 
 
 def wake_time(
-    strategy: RateLimitingStrategy, request: RequestInfo, in_flight: int, now_ms: float
+    strategy: BasicRateLimitingStrategy, request: RequestInfo, in_flight: int, now_ms: float
 ) -> float:
     """When to ask again about a blocked request; infinity if only a completion can free it."""
-    ready_ms = strategy.ready_at_ms(request, now_ms)
+    ready_ms = ready_time(strategy, request, now_ms)
     if ready_ms is not None and ready_ms > now_ms:
         return ready_ms
     if in_flight:

@@ -1,7 +1,7 @@
 """What strategies, scalers and metrics sinks implement, and the values passed to them."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
 from . import _checks
 from ._notices import CarriesNotices
@@ -56,6 +56,10 @@ class ResultInfo(CarriesNotices):
         return None if self.started_ms is None else max(0.0, now_ms - self.started_ms)
 
 
+class PollTime(float):
+    """A time to ask a strategy again, with no promise that its block ends then."""
+
+
 @runtime_checkable
 class BasicRateLimitingStrategy(Protocol):
     """Decides when the next request may start, and how large it may be: Flink's four methods.
@@ -94,7 +98,29 @@ class RateLimitingStrategy(BasicRateLimitingStrategy, Protocol):
 
         A subclass that leaves this out is asked again every 10 ms.
         """
-        return now_ms + POLL_MS if self.should_block(request, now_ms) else None
+        return PollTime(now_ms + POLL_MS) if self.should_block(request, now_ms) else None
+
+
+def ready_time(
+    strategy: BasicRateLimitingStrategy, request: RequestInfo, now_ms: float
+) -> float | None:
+    """`ready_at_ms` for any strategy. One that lacks the method gets the protocol's default."""
+    full = cast(RateLimitingStrategy, strategy)
+    if hasattr(strategy, "ready_at_ms"):
+        return full.ready_at_ms(request, now_ms)
+    return RateLimitingStrategy.ready_at_ms(full, request, now_ms)
+
+
+def checked_strategy(field: str, value: BasicRateLimitingStrategy) -> BasicRateLimitingStrategy:
+    """Check an argument that should be a strategy, and return it."""
+    if isinstance(value, type) or not isinstance(value, BasicRateLimitingStrategy):
+        found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(
+            f"{field} must be a RateLimitingStrategy, not {found}: pass an object with "
+            "register_in_flight_request, register_completed_request, should_block and "
+            "get_max_batch_size"
+        )
+    return value
 
 
 @runtime_checkable

@@ -16,11 +16,10 @@ from ._in_flight import wake_time
 from ._interfaces import (
     POLL_MS,
     BasicRateLimitingStrategy,
-    RateLimitingStrategy,
     RequestInfo,
     ResultInfo,
+    checked_strategy,
 )
-from ._polling import checked_strategy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scenarios import Scenario, ScriptedRequest, built_in_scenarios
 
@@ -105,7 +104,7 @@ class RateLimitingStrategyTester:
             max_batch_sizes=tuple(max_batch_sizes),
         )
 
-    def _new_strategy(self) -> RateLimitingStrategy:
+    def _new_strategy(self) -> BasicRateLimitingStrategy:
         return checked_strategy("make_strategy()", self._make_strategy())
 
 
@@ -131,7 +130,7 @@ class _Clock:
 
 @dataclass(slots=True)
 class _Writer:
-    strategy: RateLimitingStrategy
+    strategy: BasicRateLimitingStrategy
     backlog: float = 0.0
     in_flight: int = 0
     delivered: int = 0
@@ -140,7 +139,7 @@ class _Writer:
 
 class _ScenarioRun:
     def __init__(
-        self, scenario: Scenario, strategies: list[RateLimitingStrategy], seed: int
+        self, scenario: Scenario, strategies: list[BasicRateLimitingStrategy], seed: int
     ) -> None:
         self._scenario = scenario
         self._seed = seed

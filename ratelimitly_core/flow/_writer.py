@@ -11,9 +11,8 @@ from typing import Any, Generic, TypeVar
 from . import _checks
 from ._buffer import Buffer, Entry, by_sequence, entries_to_retry
 from ._in_flight import wake_time
-from ._interfaces import RequestInfo, ResultInfo
+from ._interfaces import RequestInfo, ResultInfo, checked_strategy
 from ._notices import Notice, collecting, take
-from ._polling import checked_strategy
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
 from ._writer_values import (

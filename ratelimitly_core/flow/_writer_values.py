@@ -6,8 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from . import _checks
-from ._interfaces import BasicRateLimitingStrategy
-from ._polling import checked_strategy
+from ._interfaces import BasicRateLimitingStrategy, checked_strategy
 
 T = TypeVar("T")
 

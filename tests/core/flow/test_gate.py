@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ratelimitly_core import HeldBack, flow
 from ratelimitly_core.flow import RequestInfo, ResultInfo, State, StrategyGate
 
-from .helpers import RecordedMetrics, round_trip
+from .helpers import FourMethods, RecordedMetrics, round_trip
 
 
 class UsersWrapper:
@@ -248,9 +248,11 @@ def test_a_nested_call_goes_first_and_is_refused_only_in_a_deadlock():
     assert (gate.wait("a2", now_ms=1), gate.wait("c", now_ms=1)) == (None, math.inf)
 
 
-def test_a_nested_call_waits_for_time():
-    gate = StrategyGate(flow.TokenBucketRateLimitingStrategy(1, 10))
-    assert [gate.wait(call, now_ms=0, caller=1) for call in "ab"] == [None, 100]
+@pytest.mark.parametrize("rate", [10, 100])
+def test_a_nested_call_waits_for_time(rate):
+    bucket = flow.TokenBucketRateLimitingStrategy(1, rate)
+    gate = StrategyGate(flow.MultiTierRateLimitingStrategy(bucket, FourMethods()))
+    assert [gate.wait(call, now_ms=0, caller=1) for call in "ab"] == [None, 1000 / rate]
 
 
 @pytest.mark.parametrize("base", [object, flow.RateLimitingStrategy])
