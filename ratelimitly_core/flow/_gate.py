@@ -3,22 +3,24 @@
 Whoever frees a slot hands it to the first in line, so a newcomer can't slip past a sleeper. Only
 the first in line watches the strategy's clock; the others sleep until their own deadlines.
 
-An exception from a signal handler may cut any method short. The steps are so ordered that a
-repeated `leave` finishes the job. If the exception came inside the strategy, nobody knows whether
-that counted the call, and the gate would rather free a slot twice than lose it.
+Whatever a strategy's method raises goes to the caller, once. It may be the strategy's own error or
+a signal handler's, and nobody knows whether the strategy had counted the call. The gate would
+rather free a slot twice than lose it, so it reports that call as abandoned before it raises. If
+that was once too often, the strategy's count is low until it reaches zero, where this package's
+strategies refuse a completion. That refusal makes the count right again, so the gate ignores it.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from math import inf
 from typing import Literal
 
 from .._checks import require_int, require_number
-from ..engine import is_interrupt
 from ..errors import HeldBack
 from . import _checks
 from ._composition import end_wait
-from ._in_flight import wake_time
+from ._in_flight import NotInFlight, wake_time
 from ._interfaces import (
     BasicRateLimitingStrategy,
     PollTime,
@@ -38,6 +40,9 @@ class StrategyGate:
     no lock and calls no listener. After each step, wake the calls that `take_woken` names, call
     `take_notices`, release any lock of your own, and run what it returned. A breaker's move is
     among those notices as a `BreakerChange`, which you can log.
+
+    After any exception from `try_enter`, `wait` or `leave`, call `leave(call, "abandoned")` once
+    more, and wake the calls that `take_woken` names.
     """
 
     def __init__(self, strategy: BasicRateLimitingStrategy, *, max_queued: int = 65_536) -> None:
@@ -51,7 +56,6 @@ class StrategyGate:
         self._held_until_ms = -inf
         self._caller_of: dict[Hashable, Hashable] = {}
         self._calls_of: dict[Hashable, list[Hashable]] = {}  # the innermost comes last
-        self._strategy_was_interrupted = False
 
     def try_enter(self, call: Hashable, *, now_ms: float) -> bool:
         """Give `call` a slot, unless it would have to wait for one."""
@@ -81,8 +85,7 @@ class StrategyGate:
         is_new = call not in self._started_ms and call not in self._line
         if is_new:
             self._join(call, now_ms + timeout_ms, caller)
-        if self._admit(now_ms):
-            self._wake_first()
+        self._admit(now_ms)
         if call in self._started_ms:
             return None
 
@@ -123,11 +126,11 @@ class StrategyGate:
         self._line.pop(call, None)
         if was_first:
             end_wait(self._strategy)
-        if had_slot:
-            self._finish(call, outcome, now_ms)
         if was_first or had_slot:
+            self._wake_first()  # before the strategy can raise
+            if had_slot:
+                self._finish(call, outcome, now_ms)
             self._admit(now_ms)
-            self._wake_first()
 
     def hold(self, for_ms: float, *, now_ms: float) -> None:
         """Give no slot for that long. It never shortens an earlier hold."""
@@ -183,16 +186,15 @@ class StrategyGate:
         if self._line:
             self._woken[self._first()] = None
 
-    def _admit(self, now_ms: float) -> bool:
-        """Hand out all the slots that there are, and return whether there was one."""
-        waiting = len(self._line)
+    def _admit(self, now_ms: float) -> None:
+        """Hand out all the slots that there are."""
         while self._line:
             call = self._first()
             if call not in self._started_ms and not self._start(call, now_ms):
                 break
             self._woken[call] = None
             del self._line[call]
-        return len(self._line) < waiting
+            self._wake_first()
 
     def _ready_ms(self, now_ms: float) -> float:
         if self.is_held(now_ms=now_ms):
@@ -221,34 +223,32 @@ class StrategyGate:
     # The strategy
 
     def _start(self, call: Hashable, now_ms: float) -> bool:
-        strategy, started_ms = self._strategy, self._started_ms
-        if self.is_held(now_ms=now_ms) or strategy.should_block(self._request, now_ms):
+        if self.is_held(now_ms=now_ms) or self._strategy.should_block(self._request, now_ms):
             return False
+        self._started_ms[call] = now_ms
         try:
-            # One statement, so that the gate and the strategy learn of the call together.
-            strategy.register_in_flight_request(self._request, started_ms.setdefault(call, now_ms))
-        except BaseException as error:
-            if is_interrupt(error):
-                self._strategy_was_interrupted = True
-            else:
-                del started_ms[call]
+            self._strategy.register_in_flight_request(self._request, now_ms)
+        except BaseException:
+            self._free_after_error(call, now_ms)
             raise
         return True
 
     def _finish(self, call: Hashable, outcome: str, now_ms: float) -> None:
-        started_ms = self._started_ms[call]
+        try:
+            self._register_completed(outcome, self._started_ms[call], now_ms)
+        except NotInFlight:
+            pass  # an earlier slot was freed twice
+        except BaseException:
+            self._free_after_error(call, now_ms)
+            raise
+        del self._started_ms[call]
+
+    def _free_after_error(self, call: Hashable, now_ms: float) -> None:
+        with suppress(Exception):  # the caller gets the first error
+            self._register_completed("abandoned", self._started_ms.pop(call), now_ms)
+
+    def _register_completed(self, outcome: str, started_ms: float, now_ms: float) -> None:
         result = ResultInfo(
             int(outcome == "failed"), 1, started_ms, abandoned=outcome == "abandoned"
         )
-        collecting(self._notices, result)
-        try:
-            del self._started_ms[call]
-            self._strategy.register_completed_request(result, now_ms)
-        except BaseException as error:
-            if is_interrupt(error):
-                self._started_ms[call] = started_ms
-                self._strategy_was_interrupted = True
-                raise
-            # A strategy refuses a slot that is freed twice, and its count is then right again.
-            if not (self._strategy_was_interrupted and isinstance(error, ValueError)):
-                raise
+        self._strategy.register_completed_request(collecting(self._notices, result), now_ms)

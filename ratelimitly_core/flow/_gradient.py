@@ -137,8 +137,9 @@ class GradientRateLimitingStrategy:
         return round(self._limit)
 
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
-        self._in_flight.start(request, now_ms)
+        # In this order, an interrupt leaves no request in flight that `_overdue` can't finish.
         self._overdue.start(request.batch_size, now_ms)
+        self._in_flight.start(request, now_ms)
         round_, messages = self._round, self._load()
         round_.peak_in_flight = max(round_.peak_in_flight, messages)
         round_.largest_batch = max(round_.largest_batch, request.batch_size)

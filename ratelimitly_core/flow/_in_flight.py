@@ -5,6 +5,10 @@ import math
 from ._interfaces import BasicRateLimitingStrategy, RequestInfo, ResultInfo, ready_time
 
 
+class NotInFlight(ValueError):
+    """A strategy was told of the end of a request that it doesn't count as open."""
+
+
 class InFlight:
     """Counts open requests, and tells those begun before the last `mark` from those after."""
 
@@ -30,7 +34,7 @@ class InFlight:
         """Free the request's slot, and return whether it began after the last mark."""
         size = result.batch_size
         if not self._by_size.get(size):
-            raise ValueError(
+            raise NotInFlight(
                 f"no request with batch_size {size} is in flight: "
                 "call register_in_flight_request once for each completion, with the same size"
             )

@@ -306,25 +306,51 @@ def raising_once(strategy, name, error, *, is_counted):
     return strategy
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError, ValueError])
+@pytest.mark.parametrize("others", ["", "xy"])
 @pytest.mark.parametrize("is_counted", [False, True])
 @pytest.mark.parametrize("name", ["register_in_flight_request", "register_completed_request"])
-def test_an_interrupt_inside_the_strategy_loses_no_slot_and_makes_none(name, is_counted):
-    strategy = raising_once(one_at_a_time(), name, KeyboardInterrupt, is_counted=is_counted)
-    gate = StrategyGate(strategy)
-    with pytest.raises(KeyboardInterrupt):
+def test_an_exception_in_the_strategy_comes_once_and_loses_no_slot(name, is_counted, others, error):
+    strategy = window(3)
+    gate = lined_up(strategy, others)
+    raising_once(strategy, name, error("once"), is_counted=is_counted)
+    with pytest.raises(error, match="once"):
         gate.wait("a", now_ms=0)
         gate.leave("a", "succeeded", now_ms=0)
     gate.leave("a", "abandoned", now_ms=0)
-    assert [gate.try_enter(call, now_ms=0) for call in "bc"] == [True, False]
-
-
-@pytest.mark.parametrize("name", ["register_in_flight_request", "register_completed_request"])
-def test_a_strategys_own_error_comes_out_once(name):
-    gate = StrategyGate(raising_once(window(2), name, ValueError("own"), is_counted=False))
-    with pytest.raises(ValueError, match="own"):
-        gate.try_enter("a", now_ms=0)
-        gate.leave("a", "succeeded", now_ms=0)
+    for call in others:
+        gate.leave(call, "succeeded", now_ms=0)
     assert gate.calls() == []
+    assert [gate.try_enter(call, now_ms=0) for call in "bcde"] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_a_strategy_that_raises_at_every_completion_keeps_no_call_in_the_gate(error):
+    class Broken(FourMethods):
+        def register_completed_request(self, result, now_ms):
+            raise error("own")
+
+    gate = lined_up(Broken(), "ab")
+    for call in "ab":
+        with pytest.raises(error, match="own"):
+            gate.leave(call, "succeeded", now_ms=0)
+        gate.leave(call, "abandoned", now_ms=0)
+    assert gate.calls() == []
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+@pytest.mark.parametrize(
+    "name", ["register_completed_request", "should_block", "register_in_flight_request"]
+)
+def test_the_line_moves_on_after_an_exception_while_a_slot_is_handed_over(name, is_counted):
+    strategy = one_at_a_time()
+    gate = lined_up(strategy, "abc")
+    raising_once(strategy, name, TimeoutError, is_counted=is_counted)
+    with pytest.raises(TimeoutError):
+        gate.leave("a", "succeeded", now_ms=0)
+    gate.leave("a", "abandoned", now_ms=0)
+    assert gate.take_woken() == ["b"]
+    assert (gate.wait("b", now_ms=0), gate.wait("c", now_ms=0)) == (None, math.inf)
 
 
 def test_bad_arguments_for_the_line_are_refused():
