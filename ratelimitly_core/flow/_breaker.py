@@ -108,14 +108,14 @@ class CircuitBreakerRateLimitingStrategy:
         return self._state
 
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
-        self._catch_up(now_ms)
+        self._half_open_if_due(now_ms)
         self._in_flight.start(request, now_ms)
         if self._state is State.HALF_OPEN:
             self._probe_starts_ms.append(now_ms)
         self._announce(request)
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
-        self._catch_up(now_ms)
+        self._half_open_if_due(now_ms)
         if self._in_flight.finish(result):
             if self._state is State.HALF_OPEN:
                 self._finish_probe(result, now_ms)
@@ -179,7 +179,7 @@ class CircuitBreakerRateLimitingStrategy:
         failed = sum(part.failed for part in slices)
         return messages >= self._minimum_messages and failed / messages >= self._rate_threshold
 
-    def _catch_up(self, now_ms: float) -> None:
+    def _half_open_if_due(self, now_ms: float) -> None:
         if self.state(now_ms) is not self._state:
             self._move_to(State.HALF_OPEN, self._half_open_at_ms)
 

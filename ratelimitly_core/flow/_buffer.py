@@ -14,7 +14,7 @@ _PARTS_PER_SLOT = 1 << 20
 
 
 @dataclass(slots=True)
-class Entry:
+class BufferedRecord:
     sequence: int
     record: Any
     size: int
@@ -29,13 +29,13 @@ class Buffer:
     """Records that are ready to go, in the order written, and those that are backing off."""
 
     def __init__(self) -> None:
-        self.ready: deque[Entry] = deque()
+        self.ready: deque[BufferedRecord] = deque()
         self.ready_bytes = 0
         self.count = 0
-        self._backing_off: list[tuple[float, int, int, list[Entry]]] = []
+        self._backing_off: list[tuple[float, int, int, list[BufferedRecord]]] = []
         self._slot_parts = 0
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[BufferedRecord]:
         return itertools.chain(self.ready, *(entries for *_, entries in self._backing_off))
 
     @property
@@ -56,7 +56,7 @@ class Buffer:
             yield self.ready[0].sequence
         yield from (sequence for _, sequence, *_ in self._backing_off)
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entry: BufferedRecord) -> None:
         self.ready.append(entry)
         self.ready_bytes += entry.size
         self.count += 1
@@ -75,7 +75,7 @@ class Buffer:
             self.ready_bytes -= self.ready.popleft().size
         self.count -= count
 
-    def back_off(self, entries: list[Entry], batch_size: int, until_ms: float) -> None:
+    def back_off(self, entries: list[BufferedRecord], batch_size: int, until_ms: float) -> None:
         parts = -(-len(entries) * _PARTS_PER_SLOT // batch_size)
         heapq.heappush(self._backing_off, (until_ms, entries[0].sequence, parts, entries))
         self._slot_parts += parts
@@ -95,7 +95,7 @@ class Buffer:
             heapq.heappop(self._backing_off)
 
 
-def entries_to_retry(batch: list[Entry], returned: object) -> list[Entry]:
+def entries_to_retry(batch: list[BufferedRecord], returned: object) -> list[BufferedRecord]:
     """The entries of `batch` that `returned` names, as the same objects or as equal ones."""
     if returned is None:
         return []
@@ -108,7 +108,7 @@ def entries_to_retry(batch: list[Entry], returned: object) -> list[Entry]:
     if not records:
         return []
 
-    unclaimed: dict[int, deque[Entry]] = {}
+    unclaimed: dict[int, deque[BufferedRecord]] = {}
     for entry in batch:
         unclaimed.setdefault(id(entry.record), deque()).append(entry)
     retries, copies = [], []
@@ -124,7 +124,7 @@ def entries_to_retry(batch: list[Entry], returned: object) -> list[Entry]:
     return sorted(retries, key=by_sequence)
 
 
-def _claim_equal(candidates: deque[Entry], record: object) -> Entry:
+def _claim_equal(candidates: deque[BufferedRecord], record: object) -> BufferedRecord:
     # Each search goes on from the last match, so copies in batch order cost one pass in all.
     for _ in range(len(candidates)):
         if candidates[-1].record == record:

@@ -15,7 +15,7 @@ _REFUSAL_SHARE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ModelResponse:
     at_ms: float
     delivered: int
     queue_delay_ms: float = 0.0
@@ -42,9 +42,9 @@ class Destination(ABC):
             / 1000
         )
 
-    def request(self, size: int, now_ms: float) -> Answer:
+    def request(self, size: int, now_ms: float) -> ModelResponse:
         phase, random = self.phase_at(now_ms), self._random
-        timeout = Answer(now_ms + self._scenario.request_timeout_ms, 0)
+        timeout = ModelResponse(now_ms + self._scenario.request_timeout_ms, 0)
         if random.random() < phase.hang:
             return timeout
         if phase.loss:
@@ -59,7 +59,7 @@ class Destination(ABC):
         return answer if answer.at_ms < timeout.at_ms else timeout
 
     @abstractmethod
-    def _serve(self, size: int, latency_ms: float, now_ms: float) -> Answer: ...
+    def _serve(self, size: int, latency_ms: float, now_ms: float) -> ModelResponse: ...
 
 
 class _Pipeline(Destination):
@@ -74,14 +74,14 @@ class _Pipeline(Destination):
         )
         self._queue_ends_at_work = 0.0
 
-    def _serve(self, size: int, latency_ms: float, now_ms: float) -> Answer:
+    def _serve(self, size: int, latency_ms: float, now_ms: float) -> ModelResponse:
         work = self._work_by(now_ms)
         starts_at_work = max(work, self._queue_ends_at_work)
         accepted = min(size, self._scenario.queue_size - math.ceil(starts_at_work - work))
         if accepted <= 0:
-            return Answer(now_ms + latency_ms, 0)
+            return ModelResponse(now_ms + latency_ms, 0)
         self._queue_ends_at_work = starts_at_work + accepted
-        return Answer(
+        return ModelResponse(
             self._time_of(self._queue_ends_at_work) + latency_ms,
             accepted,
             max(0.0, self._time_of(starts_at_work) - now_ms),
@@ -112,13 +112,13 @@ class _Slots(Destination):
         self._held: list[tuple[float, int]] = []
         self._booked: list[tuple[float, int]] = []
 
-    def _serve(self, size: int, latency_ms: float, now_ms: float) -> Answer:
+    def _serve(self, size: int, latency_ms: float, now_ms: float) -> ModelResponse:
         scenario, phase = self._scenario, self.phase_at(now_ms)
         exact_slots = phase.capacity * phase.latency_ms / 1000
         slots = math.ceil(exact_slots)
         needed = scenario.max_batch_size if scenario.server == "request-slots" else size
         if not size or _count(self._held, now_ms) + needed > slots + scenario.queue_size:
-            return Answer(now_ms + _REFUSAL_SHARE * phase.latency_ms, 0)
+            return ModelResponse(now_ms + _REFUSAL_SHARE * phase.latency_ms, 0)
 
         service_ms = latency_ms * slots / exact_slots  # rounding up must add no capacity
         free, starts_ms = slots - _count(self._booked, now_ms), now_ms
@@ -132,7 +132,7 @@ class _Slots(Destination):
             free, needed = free - taken, needed - taken
         if free and starts_ms > now_ms:
             heapq.heappush(self._booked, (starts_ms, free))
-        return Answer(starts_ms + service_ms, size, starts_ms - now_ms)
+        return ModelResponse(starts_ms + service_ms, size, starts_ms - now_ms)
 
 
 def _count(heap: list[tuple[float, int]], now_ms: float) -> int:

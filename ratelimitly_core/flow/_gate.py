@@ -96,7 +96,7 @@ class StrategyGate:
                 "lower the load, or raise max_queued"
             )
         elif now_ms >= deadline_ms:
-            refusal = f"the gate gave no slot within the timeout: {self._obstacle(now_ms)}"
+            refusal = f"the gate gave no slot within the timeout: {self._why_blocked(now_ms)}"
         elif call != self._first():
             return deadline_ms
         elif not self._is_deadlocked(ready_ms := self._ready_ms(now_ms)):
@@ -212,7 +212,7 @@ class StrategyGate:
         nest = self._calls_of.get(self._caller_of.get(call))
         return not nest or nest[-1] not in self._line
 
-    def _obstacle(self, now_ms: float) -> str:
+    def _why_blocked(self, now_ms: float) -> str:
         if self.is_held(now_ms=now_ms):
             return f"a Retry-After holds it for {(self._held_until_ms - now_ms) / 1000:.3g} s more"
         return (

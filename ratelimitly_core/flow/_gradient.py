@@ -81,7 +81,7 @@ class _Round:
 
 
 @dataclass(frozen=True, slots=True)
-class _Trial:
+class _BatchSizeTrial:
     """How things stood before a trial of larger batches."""
 
     limit: float
@@ -128,7 +128,7 @@ class GradientRateLimitingStrategy:
         self._latency_before_cut_ms: float | None = None
 
         self._proven_batch_size = 1
-        self._trial: _Trial | None = None
+        self._trial: _BatchSizeTrial | None = None
         self._failed_trials = self._rounds_since_trial = 0
 
     @property
@@ -156,7 +156,7 @@ class GradientRateLimitingStrategy:
         self._lost_share += (is_lost - self._lost_share) / _REQUESTS_REMEMBERED
         if not is_lost:
             self._failures_in_a_row = 0
-            self._write_off_overtaken(result)
+            self._mark_overtaken_overdue(result)
         elif not was_overdue:
             self._failures_in_a_row += 1
             if self._failures_in_a_row > 1:
@@ -187,11 +187,11 @@ class GradientRateLimitingStrategy:
         excused = min(self._overdue.messages, _MAX_OVERDUE_WINDOWS * self.limit)
         return self._in_flight.messages - excused
 
-    def _write_off_overtaken(self, success: ResultInfo) -> None:
+    def _mark_overtaken_overdue(self, success: ResultInfo) -> None:
         # Only a success shows that others hang. When nothing is answered, the window stays shut.
         if success.started_ms is not None and self._latency_ms is not None:
             lead_ms = self._latency_ms * (math.exp(3 * math.sqrt(self._variance)) - 0.5)
-            self._overdue.write_off(success.started_ms - lead_ms)
+            self._overdue.mark_overdue(success.started_ms - lead_ms)
 
     def _count(self, result: ResultInfo, now_ms: float) -> None:
         round_ = self._round
@@ -279,10 +279,10 @@ class GradientRateLimitingStrategy:
         is_needed = size <= max(_BATCHES_PER_WINDOW // 2 - 1, self._proven_batch_size)
         is_possible = self._round.largest_batch >= size and 2 * self.limit <= self._ceiling
         if is_due and is_needed and is_possible:
-            self._trial = _Trial(self._limit, self.limit // size, size, latency_ms)
+            self._trial = _BatchSizeTrial(self._limit, self.limit // size, size, latency_ms)
         return self._trial is not None
 
-    def _end_trial(self, trial: _Trial, latency_ms: float | None) -> float:
+    def _end_trial(self, trial: _BatchSizeTrial, latency_ms: float | None) -> float:
         """Keep the larger batches, or go back. `latency_ms` is `None` if they were refused."""
         self._trial, self._rounds_since_trial = None, 0
         size = min(self._round.largest_batch, 2 * trial.batch_size)

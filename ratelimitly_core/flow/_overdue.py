@@ -17,7 +17,7 @@ class Overdue:
     def start(self, size: int, now_ms: float) -> None:
         self._on_time[now_ms, size] = self._on_time.get((now_ms, size), 0) + 1
 
-    def write_off(self, started_before_ms: float) -> None:
+    def mark_overdue(self, started_before_ms: float) -> None:
         while self._on_time and next(iter(self._on_time))[0] < started_before_ms:
             key, count = self._on_time.popitem(last=False)
             self._overdue[key] = self._overdue.get(key, 0) + count

@@ -11,7 +11,7 @@ from random import Random
 
 from . import _checks
 from ._composition import innermost
-from ._destination import Answer, destination_for
+from ._destination import ModelResponse, destination_for
 from ._in_flight import wake_time
 from ._interfaces import (
     POLL_MS,
@@ -129,7 +129,7 @@ class _Clock:
 
 
 @dataclass(slots=True)
-class _Writer:
+class _ModelWriter:
     strategy: BasicRateLimitingStrategy
     backlog: float = 0.0
     in_flight: int = 0
@@ -144,7 +144,7 @@ class _ScenarioRun:
         self._scenario = scenario
         self._seed = seed
         self._destination = destination_for(scenario, Random(seed))
-        self._writers = [_Writer(strategy) for strategy in strategies]
+        self._writers = [_ModelWriter(strategy) for strategy in strategies]
         self._clock = _Clock()
         self._attempts = 0
         self._delays: list[tuple[float, int]] = []
@@ -204,11 +204,11 @@ class _ScenarioRun:
         for step, writer in itertools.product(range(steps), self._writers):
             self._clock.call_at(now_ms + step * step_ms, partial(self._supply, writer, messages))
 
-    def _supply(self, writer: _Writer, messages: float) -> None:
+    def _supply(self, writer: _ModelWriter, messages: float) -> None:
         writer.backlog += messages
         self._send(writer)
 
-    def _send(self, writer: _Writer) -> None:
+    def _send(self, writer: _ModelWriter) -> None:
         scenario, strategy, now_ms = self._scenario, writer.strategy, self._clock.now_ms
         endless = self._destination.phase_at(now_ms).demand is None
         while writer.in_flight < scenario.max_in_flight_requests:
@@ -231,11 +231,11 @@ class _ScenarioRun:
             result = ResultInfo(size - answer.delivered, size, now_ms)
             self._clock.call_at(answer.at_ms, partial(self._complete, writer, result, answer))
 
-    def _wake(self, writer: _Writer) -> None:
+    def _wake(self, writer: _ModelWriter) -> None:
         writer.wakes_at_ms = math.inf
         self._send(writer)
 
-    def _complete(self, writer: _Writer, result: ResultInfo, answer: Answer) -> None:
+    def _complete(self, writer: _ModelWriter, result: ResultInfo, answer: ModelResponse) -> None:
         writer.strategy.register_completed_request(result, answer.at_ms)
         writer.in_flight -= 1
         writer.backlog += result.failed_messages
@@ -245,7 +245,7 @@ class _ScenarioRun:
             self._delays.append((answer.queue_delay_ms, answer.delivered))
         self._send(writer)
 
-    def _limit_of(self, writer: _Writer) -> int:
+    def _limit_of(self, writer: _ModelWriter) -> int:
         if not writer.strategy.get_max_batch_size(self._clock.now_ms):
             return 0
         cap = self._scenario.max_batch_size * self._scenario.max_in_flight_requests

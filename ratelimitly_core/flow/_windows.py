@@ -129,7 +129,7 @@ class AdaptiveRateLimitingStrategy(_ScaledWindow):
         _checks.in_order("scale_up_latency_ms", self._up_ms, "scale_down_latency_ms", self._down_ms)
         self._stall_ms = _checks.positive("stall_ms", stall_ms)
         self._stall_factor = _checks.shrinking_factor("stall_factor", stall_factor)
-        self._fruitless_ms = 0.0
+        self._stalled_for_ms = 0.0
         self._counted_until_ms = 0.0
 
     def register_in_flight_request(self, request: RequestInfo, now_ms: float) -> None:
@@ -139,7 +139,7 @@ class AdaptiveRateLimitingStrategy(_ScaledWindow):
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
         self._in_flight.finish(result)
-        self._fruitless_ms += now_ms - self._counted_until_ms
+        self._stalled_for_ms += now_ms - self._counted_until_ms
         self._counted_until_ms = now_ms
         if not result.is_sample:
             return
@@ -151,13 +151,13 @@ class AdaptiveRateLimitingStrategy(_ScaledWindow):
             self._latency.add_value(latency_ms)
         self._tell_scaler(latency_ms)
         if success:
-            self._fruitless_ms = 0.0
+            self._stalled_for_ms = 0.0
 
         # This request must be bad too, or one bad spell would cut until it left the averages.
         failing = max(success, self._success.average) < self._down_success
         slow = min(latency_ms or 0.0, self._latency.average) > self._down_ms
-        if self._fruitless_ms >= self._stall_ms:
-            self._fruitless_ms = 0.0
+        if self._stalled_for_ms >= self._stall_ms:
+            self._stalled_for_ms = 0.0
             self._set_limit(int(self._limit * self._stall_factor))
         elif failing or slow:
             self._set_limit(self._scaler.scale_down(self._limit))

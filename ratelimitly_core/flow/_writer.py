@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from . import _checks
-from ._buffer import Buffer, Entry, by_sequence, entries_to_retry
+from ._buffer import Buffer, BufferedRecord, by_sequence, entries_to_retry
 from ._in_flight import wake_time
 from ._interfaces import RequestInfo, ResultInfo, checked_strategy
 from ._notices import Notice, collecting, take
@@ -30,13 +30,13 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class _Batch:
-    entries: list[Entry]
+    entries: list[BufferedRecord]
     started_ms: float
 
 
 @dataclass(slots=True)
 class _HandBack:
-    entries: list[Entry]
+    entries: list[BufferedRecord]
     reason: str
     cause: BaseException | None
 
@@ -157,7 +157,7 @@ class SinkWriterMachine(Generic[T]):
         sequence = self._written
         self._written += 1
         buffer = self._buffer
-        buffer.append(Entry(sequence, record, size, now_ms))
+        buffer.append(BufferedRecord(sequence, record, size, now_ms))
         if self._error is not None:
             self._error.undelivered_records.append(record)
             return True
@@ -308,11 +308,11 @@ class SinkWriterMachine(Generic[T]):
     def _buffered(self) -> int:
         return self._buffer.count + self._awaiting_hand_back
 
-    def _outside_buffer(self) -> list[list[Entry]]:
+    def _outside_buffer(self) -> list[list[BufferedRecord]]:
         in_flight = [batch.entries for batch in self._batches.values()]
         return in_flight + [hand_back.entries for hand_back in self._hand_backs]
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[BufferedRecord]:
         entries = itertools.chain(self._buffer, *self._outside_buffer())
         # A KeyboardInterrupt can catch a record on its way, in two places at once.
         return sorted({entry.sequence: entry for entry in entries}.values(), key=by_sequence)
@@ -428,7 +428,7 @@ class SinkWriterMachine(Generic[T]):
             self.stop(reason, cause=cause, now_ms=now_ms)
 
     def _queue_hand_back(
-        self, entries: list[Entry], reason: str, cause: BaseException | None
+        self, entries: list[BufferedRecord], reason: str, cause: BaseException | None
     ) -> None:
         self._hand_backs.append(_HandBack(entries, reason, cause))
         self._awaiting_hand_back += len(entries)
