@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ._decision import Decision, GuardOutcome, LimitOutcome
 from ._values import (
     RCLIENT_ERR_AUTH,
     RCLIENT_ERR_CONFIG,
@@ -21,6 +20,7 @@ from ._values import (
     ServiceLatencyReport,
 )
 from .credential import AuthKeyInfo, encode_auth_key, parse_auth_key
+from .decision import Decision, GuardOutcome, LimitOutcome
 from .errors import (
     ClientClosed,
     CryptoFailed,

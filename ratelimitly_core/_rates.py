@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from ._checks import U32_MAX
+from .checks import U32_MAX, BadValue
 
 _UNITS = (
     ("week", 604_800_000, "w wk wks"),
@@ -36,20 +36,20 @@ _DECIMAL_OR_GROUPED = r"[1-9][0-9]{0,2}\.[0-9]{3}"
 def parse_rate(text: str, tokens_per_unit: int) -> tuple[int, int]:
     """Return the number of tokens and the window in milliseconds."""
     if len(text) > _MAX_TEXT_LENGTH:
-        raise ValueError(f"rate must be at most {_MAX_TEXT_LENGTH} characters, like '100/second'")
+        raise BadValue(f"rate must be at most {_MAX_TEXT_LENGTH} characters, like '100/second'")
     try:
         return _parse(" ".join(text.split()), tokens_per_unit)
     except ValueError as problem:
-        raise ValueError(f"rate {text!r} can't be used: {problem}") from None
+        raise BadValue(f"rate {text!r} can't be used: {problem}") from None
 
 
 def split_rates(text: str) -> list[str]:
     """The single rates in a text such as "200 per day; 50 per hour"."""
     if len(text) > _MAX_RATES * _MAX_TEXT_LENGTH:
-        raise ValueError(f"rates must be at most {_MAX_RATES * _MAX_TEXT_LENGTH:,} characters")
+        raise BadValue(f"rates must be at most {_MAX_RATES * _MAX_TEXT_LENGTH:,} characters")
     rates = [rate for piece in re.split(_BETWEEN_RATES, text) if (rate := piece.strip())]
     if not 1 <= len(rates) <= _MAX_RATES:
-        raise ValueError(
+        raise BadValue(
             f"rates must hold from 1 to {_MAX_RATES} rates, like '200 per day; 50 per hour', "
             f"not {len(rates)}"
         )

@@ -81,8 +81,8 @@ class _DecodedOnFirstUse:
             raise AttributeError(self._name)  # which tells `dataclass` that there is no default
         values = result.__dict__
         if encoded := values.get("_encoded"):  # else another thread was faster
-            decode, pdu = encoded
-            values["guards"], values["resources"] = decode(pdu)
+            decode, entries = encoded
+            values["guards"], values["resources"] = decode(entries)
             values.pop("_encoded", None)
         return values[self._name]
 
@@ -110,15 +110,19 @@ _new = object.__new__
 
 
 def lazy_result(
-    success: bool, server_id: int, keep_port: bool, decode: Callable[[bytes], Entries], pdu: bytes
+    success: bool,
+    server_id: int,
+    keep_port: bool,
+    decode: Callable[[Any], Entries],
+    encoded: object,
 ) -> RateLimitResult:
-    """A result whose entries are `decode(pdu)`."""
+    """A result whose entries are `decode(encoded)`."""
     result = _new(RateLimitResult)
     values = result.__dict__
     values["success"] = success
     values["server_id"] = server_id
     values["steering_feedback"] = keep_port
-    values["_encoded"] = decode, pdu
+    values["_encoded"] = decode, encoded
     return result
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from . import _bech32
-from ._checks import U32_MAX, U64_MAX, require_bytes, require_int
+from .checks import U32_MAX, U64_MAX, require_bytes, require_int
 from .errors import InvalidKey
 
 __all__ = ["AuthKeyInfo", "encode_auth_key", "parse_auth_key"]
@@ -19,7 +19,7 @@ _AUTH_TYPES: dict[str, Literal["aes", "cookie"]] = {"rl-aes": "aes", "rl-cookie"
 _COPY_AGAIN = "Copy the whole key again, and nothing else."
 
 
-class _Quota(NamedTuple):
+class _QuotaField(NamedTuple):
     name: str
     shift: int
     width: int
@@ -32,12 +32,12 @@ def _power_of_two(code: int) -> int:
 
 
 _QUOTAS = (
-    _Quota("rate_buckets_max", 0, 5, range(25), _power_of_two),
-    _Quota("latency_services_max", 5, 5, range(25), _power_of_two),
-    _Quota("metrics_labels_max", 10, 5, range(32), _power_of_two),
-    _Quota("latency_buffer_size_max", 15, 4, range(16), _power_of_two),
-    _Quota("dedup_ttl_ms_max", 19, 8, range(1, 201), lambda code: 10 * code),
-    _Quota(
+    _QuotaField("rate_buckets_max", 0, 5, range(25), _power_of_two),
+    _QuotaField("latency_services_max", 5, 5, range(25), _power_of_two),
+    _QuotaField("metrics_labels_max", 10, 5, range(32), _power_of_two),
+    _QuotaField("latency_buffer_size_max", 15, 4, range(16), _power_of_two),
+    _QuotaField("dedup_ttl_ms_max", 19, 8, range(1, 201), lambda code: 10 * code),
+    _QuotaField(
         "rate_window_size_ms_max",
         27,
         5,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from math import ceil
 from typing import TYPE_CHECKING, ClassVar
 
 from . import _values
 
 if TYPE_CHECKING:
-    from ._decision import Decision
+    from .decision import Decision
 
 __all__ = [
     "ERROR_FOR_STATUS",
@@ -34,7 +35,7 @@ class InvalidKey(RateLimitlyError, ValueError):
 
 
 class Denied(RateLimitlyError):
-    """A server said no. `decision` tells why, and for how long."""
+    """The store said no. `decision` tells why, and for how long."""
 
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision)
@@ -45,8 +46,14 @@ class Denied(RateLimitlyError):
         retry_after = self.decision.retry_after
         if retry_after is None:
             return f"denied by {causes}"
-        seconds = f"{retry_after:,.0f}" if retry_after >= 100 else f"{max(retry_after, 0.001):.3g}"
-        return f"denied by {causes}; try again in about {seconds} s"
+        return f"denied by {causes}; try again in about {format_wait(retry_after)} s"
+
+
+def format_wait(seconds: float) -> str:
+    """Rounded up, so that the wait is long enough."""
+    if seconds >= 10:
+        return f"{ceil(seconds):,}"
+    return f"{ceil(round(seconds * 100, 6)) / 100:g}"
 
 
 class NoDecision(RateLimitlyError):

@@ -4,7 +4,7 @@ import struct
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ._checks import require_int, text_or_bytes
+from .checks import require_int, text_or_bytes
 
 if TYPE_CHECKING:
     from hashlib import blake2s

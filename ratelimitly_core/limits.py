@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
-from ._checks import U16_MAX, U32_MAX, require_int, require_number, text_or_bytes
 from ._rates import format_rate, parse_rate, split_rates
 from ._values import ServiceLatencyReport
+from .checks import (
+    U16_MAX,
+    U32_MAX,
+    BadCost,
+    BadLimit,
+    BadValue,
+    require_int,
+    require_number,
+    text_or_bytes,
+)
 from .identifiers import bucket_id, r_client_derive_latency_tracker_id
 
 if TYPE_CHECKING:
@@ -41,10 +52,11 @@ class Limit:
     _rounded_up_by: int = 0
 
     def __init__(self, name: str, rate: str, *, unit: int = 1) -> None:
-        bucket_name = _encode_name(name)
-        if not isinstance(rate, str):
-            raise TypeError(f"rate must be a str like '100/second', not {type(rate).__name__}")
-        count, window_size_ms = parse_rate(rate, require_int("unit", unit, 1))
+        with _as_bad_limit():
+            bucket_name = _encode_name(name)
+            if not isinstance(rate, str):
+                raise TypeError(f"rate must be a str like '100/second', not {type(rate).__name__}")
+            count, window_size_ms = parse_rate(rate, require_int("unit", unit, 1))
         rate_limit = count // unit
         self.__dict__.update(
             name=name,
@@ -68,7 +80,8 @@ class Limit:
             raise TypeError(
                 f"rates must be a str like '200 per day; 50 per hour', not {type(rates).__name__}"
             )
-        return tuple(dict.fromkeys(cls(name, rate, unit=unit) for rate in split_rates(rates)))
+        with _as_bad_limit():
+            return tuple(dict.fromkeys(cls(name, rate, unit=unit) for rate in split_rates(rates)))
 
     @property
     def rate(self) -> str:
@@ -160,13 +173,14 @@ class Guard:
     latency_tracker_id: bytes = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        require_int("threshold_ms", self.threshold_ms, 1)
-        self.__dict__["latency_tracker_id"] = r_client_derive_latency_tracker_id(
-            _encode_name(self.name),
-            require_int("ttl_ms", self.ttl_ms, 1),
-            require_int("max_samples", self.max_samples, 1),
-            require_int("min_sample_threshold", self.min_sample_threshold, 0),
-        )
+        with _as_bad_limit():
+            require_int("threshold_ms", self.threshold_ms, 1)
+            self.__dict__["latency_tracker_id"] = r_client_derive_latency_tracker_id(
+                _encode_name(self.name),
+                require_int("ttl_ms", self.ttl_ms, 1),
+                require_int("max_samples", self.max_samples, 1),
+                require_int("min_sample_threshold", self.min_sample_threshold, 0),
+            )
 
     def sample(self, latency_ms: float) -> ServiceLatencyReport:
         """One measurement for this guard's tracker."""
@@ -183,6 +197,14 @@ class Guard:
         )
 
 
+@contextmanager
+def _as_bad_limit() -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise BadLimit(str(error)) from None
+
+
 def _encode_name(name: object) -> bytes:
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
@@ -192,12 +214,12 @@ def _encode_name(name: object) -> bytes:
 def _check_cost(tokens: int, unit: int) -> None:
     try:
         require_int("cost", tokens, 0, U16_MAX * unit)
-    except ValueError as error:
-        advice = "nothing can be refunded, so pass max(0, cost)"
+    except BadValue as error:
+        advice = "to give tokens back, pass the true cost to settle()"
         if tokens > 0:
             larger_unit = 10 ** len(str(min(tokens - 1, U32_MAX * U16_MAX) // U16_MAX))
             advice = f"for larger costs, count in larger units, as Limit(..., unit={larger_unit})"
-        raise ValueError(f"{error}: {advice}") from None
+        raise BadCost(f"{error}: {advice}") from None
 
 
 def _check_part_count(count: int) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._checks import U16_MAX, U32_MAX, U64_MAX, require_int
+from .checks import U16_MAX, U32_MAX, U64_MAX, BadType, BadValue, require_int
 
 __all__ = [
     "ExponentialSchedule",
@@ -87,10 +87,10 @@ class RequestPolicy:
         require_int("unit_ms", self.unit_ms, 1, U64_MAX)
         require_int("replay_count", self.replay_count, 0, U16_MAX)
         if not isinstance(self.replay_gap, Schedule):
-            raise TypeError("replay_gap must be a Schedule, such as FixedSchedule(1)")
+            raise BadType("replay_gap must be a Schedule, such as FixedSchedule(1)")
         require_int("final_receive_units", self.final_receive_units, 0)
         if not isinstance(self.completion_delivery, bool):
-            raise TypeError("completion_delivery must be True or False")
+            raise BadType("completion_delivery must be True or False")
 
     def calculate_horizon_ms(self, dedup_ttl_ms_max: int = U32_MAX) -> int:
         """How long a request can last. Raises `ValueError` above the limit; 0 means no limit."""
@@ -108,7 +108,7 @@ def timeline_ms(policy: RequestPolicy, dedup_ttl_ms_max: int) -> tuple[int, ...]
         round_ends_ms.append(elapsed_ms)
     horizon_ms = elapsed_ms + policy.final_receive_units * policy.unit_ms
     if horizon_ms > limit_ms:
-        raise ValueError(
+        raise BadValue(
             f"the policy's horizon of {horizon_ms:,} ms is over the dedup_ttl_ms_max of "
             f"{limit_ms:,} ms: lower unit_ms, replay_count or the gaps"
         )

@@ -18,7 +18,9 @@ def public_modules():
         yield package
         for found in pkgutil.walk_packages(package.__path__, f"{name}."):
             if "._" not in found.name:
-                yield importlib.import_module(found.name)
+                module = importlib.import_module(found.name)
+                if hasattr(module, "__all__"):  # else it is plumbing, for the adapters
+                    yield module
 
 
 def parameters_of(function):

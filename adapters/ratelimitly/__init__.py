@@ -52,14 +52,15 @@ from ._version import __version__
 if TYPE_CHECKING:
     from ratelimitly_core import Statistics
 
-    from ._client.interfaces import AsyncClient, SyncClient
+    from ._client.asynchronous import AsyncClient
+    from ._client.sync import SyncClient
     from .client import AsyncRateLimitlyClient, RateLimitlyClient
 else:
     # Loaded on first use, so that a program pays only for the runtime that it has.
     _LAZY_NAMES = {
         "Statistics": "ratelimitly_core",
-        "AsyncClient": "._client.interfaces",
-        "SyncClient": "._client.interfaces",
+        "AsyncClient": "._client.asynchronous",
+        "SyncClient": "._client.sync",
         "AsyncRateLimitlyClient": ".client",
         "RateLimitlyClient": ".client",
     }

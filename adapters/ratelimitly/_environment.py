@@ -28,6 +28,26 @@ def looks_like_a_key(text: object) -> bool:
     return isinstance(text, str) and text.lower().startswith(("rl-aes1", "rl-cookie1"))
 
 
+def parse_dns_server(text: str) -> tuple[str, int]:
+    """Split `host`, `host:port`, `v6` or `[v6]:port`."""
+    if not isinstance(text, str):
+        raise TypeError(f"dns_server must be a str like '127.0.0.1:53', not {type(text).__name__}")
+    host, port = text.strip(), "53"
+    if host.startswith("["):
+        host, bracket, rest = host[1:].partition("]")
+        if rest or not bracket:
+            port = rest[1:] if rest.startswith(":") else ""
+    elif host.count(":") == 1:
+        host, port = host.split(":")
+    port_is_valid = port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536
+    if not port_is_valid or len(host.split()) != 1 or "/" in host:
+        raise ValueError(
+            f"dns_server and {DNS_SERVER_VARIABLE} take host, host:port or [v6]:port, with a port "
+            f"from 1 to 65,535, not {text[:80]!r}"
+        )
+    return host, int(port)
+
+
 def dns_srv_from_environment() -> str | None:
     if looks_like_a_key(_value_of(DNS_SRV_VARIABLE)):
         raise ValueError(f"{DNS_SRV_VARIABLE} holds an API key: put that in {KEY_VARIABLE}")

@@ -2,36 +2,24 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import suppress
 
-from ratelimitly_core.engine import is_interrupt
 from ratelimitly_core.flow import BreakerChange, State
 
 from ._log import logger
 
 
 def run_notices(notices: Iterable[Callable[[], object]]) -> None:
-    """Call this with no lock held. A listener's error is logged, and changes nothing."""
+    """Call this with no lock held. Neither a listener nor a log handler can change anything."""
     for notice in notices:
         if isinstance(notice, BreakerChange):
-            _try_to_log(_log_change, notice)
+            with suppress(Exception):
+                _log_change(notice)
         try:
             notice()
-        except Exception as error:
-            if is_interrupt(error):
-                raise
-            _try_to_log(
-                logger.exception, "a flow-control listener raised an exception, which is ignored"
-            )
-
-
-def _try_to_log(log: Callable[[Any], None], what: object) -> None:
-    """A broken log handler must cost no listener its call, and no caller its answer."""
-    try:
-        log(what)
-    except Exception as error:
-        if is_interrupt(error):
-            raise
+        except Exception:
+            with suppress(Exception):
+                logger.exception("a flow-control listener raised an exception, which is ignored")
 
 
 def _log_change(change: BreakerChange) -> None:

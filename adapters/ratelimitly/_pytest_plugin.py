@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -45,11 +46,11 @@ def _use_memory_if_asked(config: pytest.Config) -> None:
 
 class _InMemory:
     def __init__(self) -> None:
-        from ._memory.store import STORE
+        from ._stores.memory import PROCESS
 
-        self._store = STORE
+        self._process = PROCESS
         # The header says it. In the log it would turn up in whichever test came first.
-        STORE.announce(lambda notice: None)
+        PROCESS.announced_in = os.getpid()
 
     def pytest_report_header(self) -> str:
         return f"ratelimitly: {KEY_VARIABLE}={MEMORY}, reset before each test"
@@ -57,7 +58,7 @@ class _InMemory:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         """Before the test's fixtures, which may spend tokens for it."""
-        self._store.reset()
+        self._process.return_tokens(self._process.empty, None)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,10 +1,10 @@
 """Turning what a `Retry-After` header held into seconds."""
 
 import time
+from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
-from ratelimitly_core.engine import is_interrupt
 from ratelimitly_core.flow import RetryLater
 
 
@@ -12,11 +12,8 @@ def seconds_in(retry_after: float | str | bytes | None) -> float | None:
     """From 0 to a day, or `None` for text that is neither a number nor a date."""
     retry = RetryLater(retry_after=retry_after)
     if retry.retry_date is not None:
-        try:
+        with suppress(ValueError, OverflowError):
             date = parsedate_to_datetime(retry.retry_date)
             date = date.replace(tzinfo=date.tzinfo or UTC)  # HTTP's asctime form names no zone
             retry.retry_after = date.timestamp() - time.time()
-        except (ValueError, OverflowError) as error:
-            if is_interrupt(error):
-                raise
     return retry.retry_after

@@ -4,11 +4,12 @@ import sys
 from functools import cached_property
 from typing import Any
 
-from ._client.interfaces import AsyncClient
+from ratelimitly_core.web.request import ROOT_PATH_KEY
+
+from ._client.asynchronous import AsyncClient
 from .web._asgi import App, Lifespan, refuse, watched
 from .web._judge import AsyncJudge
 from .web._middleware import Middleware
-from .web._request import ROOT_PATH_KEY
 
 __all__ = ["RateLimitMiddleware"]
 

@@ -2,7 +2,7 @@
 
 from ratelimitly_core import ServerEndpoint
 
-from ._io.dns import LookupFailed, look_up, server_id_from_target
+from ._stores.service.dns import LookupFailed, look_up, server_id_from_target
 
 __all__ = ["ServerEndpoint", "discover_server_endpoints", "server_id_from_target"]
 

@@ -3,7 +3,9 @@
 Subclass `AsyncRuntime` or `SyncRuntime`, and return one from your client's `new_runtime`.
 """
 
+from ratelimitly_core.steps import Signal
+
 from ._client.on_runtime import BaseAsyncClient, BaseSyncClient
-from ._io.runtime import AsyncRuntime, Signal, SyncRuntime
+from ._runtimes.base import AsyncRuntime, SyncRuntime
 
 __all__ = ["AsyncRuntime", "BaseAsyncClient", "BaseSyncClient", "Signal", "SyncRuntime"]

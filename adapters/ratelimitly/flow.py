@@ -1,26 +1,19 @@
 """A strategy in front of a call or a client. `ratelimitly_core.flow` has the strategies."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-from ratelimitly_core import (
-    RCLIENT_ERR_DNS,
-    RCLIENT_ERR_IO,
-    RCLIENT_ERR_NOMEM,
-    RCLIENT_ERR_TIMEOUT,
-    Complete,
-    HeldBack,
-    NoDecision,
-)
+from ratelimitly_core import HeldBack, NoServers, SendFailed, TimedOut
 from ratelimitly_core.flow import BasicRateLimitingStrategy, StrategyGate
 
-from ._client.asynchronous import AsyncMethods
-from ._client.interceptors import Outcome, Passage
-from ._client.interfaces import AsyncClient, SyncClient
-from ._client.sync import SyncMethods
+from ._client.asynchronous import AsyncClient
+from ._client.interceptors import InterceptedCall
+from ._client.sync import SyncClient
 from ._gate.gates import AsyncGate, Gate
 from ._gate.shared import SharedGate
 from ._gate.slots import AsyncSlot, Slot
+from ._lock import LockBusy
 
 __all__ = [
     "AsyncFlowControlledClient",
@@ -31,51 +24,38 @@ __all__ = [
     "Slot",
 ]
 
-_SILENCE = (RCLIENT_ERR_TIMEOUT, RCLIENT_ERR_IO, RCLIENT_ERR_DNS)
-
-
-class _HeldBackOutcome(Complete):
-    def error(self) -> NoDecision:
-        return HeldBack()
-
-
-_HELD_BACK = _HeldBackOutcome(0, RCLIENT_ERR_NOMEM, None)
-
 
 class _StrategyInterceptor:
     def __init__(self, strategy: BasicRateLimitingStrategy) -> None:
         self._shared = SharedGate(StrategyGate(strategy))
 
-    def before(self, passage: Passage) -> Complete | None:
-        if not passage.needs_server:
-            return None
-        may_go = self._shared.ask(
-            lambda gate, now_ms: gate.try_enter(passage, now_ms=now_ms),
-            passage.now_ms,
-            if_nested=True,  # the strategy is half-way through a method, so this goes uncounted
-        )
-        return None if may_go else _HELD_BACK
+    def before(self, call: InterceptedCall) -> None:
+        def try_enter(gate: StrategyGate, now_ms: float) -> bool:
+            return gate.try_enter(call, now_ms=now_ms)
 
-    def after(self, passage: Passage, outcome: Outcome) -> None:
-        """A denial is an answer, and so a success. Only silence counts against the servers."""
-        verdict: Literal["succeeded", "failed", "abandoned"] = "abandoned"
-        if isinstance(outcome, Complete) and outcome.result is not None:
-            verdict = "succeeded"
-        elif isinstance(outcome, Complete) and outcome.status in _SILENCE:
-            verdict = "failed"
-        self._shared.order(
-            lambda gate, now_ms: gate.leave(passage, verdict, now_ms=now_ms), passage.now_ms
+        with suppress(LockBusy):  # a strategy is half-way through a method, so this goes uncounted
+            if call.needs_store and not self._shared.ask(try_enter, call.now_ms):
+                raise HeldBack
+
+    def after(self, call: InterceptedCall, outcome: object) -> None:
+        """A denial is an answer, and so a success. Only silence counts against the store."""
+        verdict: Literal["succeeded", "failed", "abandoned"] = "succeeded"
+        if isinstance(outcome, BaseException):
+            is_silence = isinstance(outcome, TimedOut | SendFailed | NoServers)
+            verdict = "failed" if is_silence else "abandoned"
+        self._shared.tell(
+            lambda gate, now_ms: gate.leave(call, verdict, now_ms=now_ms), call.now_ms
         )
 
 
-class FlowControlledClient(SyncMethods):
+class FlowControlledClient(SyncClient):
     """A sync client whose requests end at once, in `HeldBack`, while `strategy` blocks them.
 
     It shares the wrapped client's settings, counters and life: closing either closes both.
     """
 
     def __init__(self, client: SyncClient, strategy: BasicRateLimitingStrategy) -> None:
-        if not isinstance(client, SyncMethods):
+        if not isinstance(client, SyncClient):
             raise TypeError(
                 "client must be one of this library's sync clients; for an async one, use "
                 "AsyncFlowControlledClient"
@@ -92,11 +72,11 @@ class FlowControlledClient(SyncMethods):
         self._client.__exit__(error_type, error, traceback)
 
 
-class AsyncFlowControlledClient(AsyncMethods):
+class AsyncFlowControlledClient(AsyncClient):
     """The same for an async client. A trio or anyio one may be started through either object."""
 
     def __init__(self, client: AsyncClient, strategy: BasicRateLimitingStrategy) -> None:
-        if not isinstance(client, AsyncMethods):
+        if not isinstance(client, AsyncClient):
             raise TypeError(
                 "client must be one of this library's async clients; for a sync one, use "
                 "FlowControlledClient"

@@ -14,16 +14,17 @@ from ratelimitly_core import (
     RCLIENT_ERR_IO,
     RCLIENT_ERR_NOMEM,
     RCLIENT_ERR_TIMEOUT,
-    Complete,
     Decision,
     HeldBack,
     Limit,
+    NoDecision,
     Statistics,
 )
 
+from ._client.asynchronous import AsyncClient
 from ._client.base import BaseClient
-from ._client.interceptors import Outcome, Passage
-from ._client.interfaces import AsyncClient, SyncClient
+from ._client.interceptors import InterceptedCall
+from ._client.sync import SyncClient
 from ._extras import needs_extra
 from ._version import __version__
 from .web._metrics import OpenTelemetryWebMetrics
@@ -108,7 +109,7 @@ def uninstrument(client: SyncClient | AsyncClient) -> None:
     """Stop recording `client`'s metrics. Nothing happens if it isn't instrumented."""
     with _lock:
         if probe := _probes.pop(client, None):
-            probe.remove(client)  # type: ignore[arg-type]
+            probe.remove(client)
 
 
 class OpenTelemetryFlowMetrics:
@@ -192,7 +193,7 @@ class _Probe:
 
     def __init__(
         self,
-        client: BaseClient[Any],
+        client: BaseClient,
         instruments: _Instruments,
         attributes: _Attributes,
         by_limit: bool,
@@ -205,7 +206,7 @@ class _Probe:
         self._counted = {field: self._read(field, statistics) for field in _TOTALS}
         client._interceptors = (self, *client._interceptors)
 
-    def remove(self, client: BaseClient[Any]) -> None:
+    def remove(self, client: BaseClient) -> None:
         statistics = client.statistics()
         for field in _TOTALS:
             self.add_to_total(field, statistics)
@@ -224,35 +225,35 @@ class _Probe:
             return {self.series | {("reason", why)}: n for why, n in statistics.dropped.items()}
         return {self.series: getattr(statistics, field)}
 
-    def before(self, passage: Passage) -> None:
+    def before(self, call: InterceptedCall) -> None:
         pass
 
-    def after(self, passage: Passage, outcome: Outcome) -> None:
-        seconds = (passage.now_ms() - passage.started_ms) / 1000
-        if isinstance(outcome, Exception):
+    def after(self, call: InterceptedCall, outcome: object) -> None:
+        seconds = (call.now_ms() - call.started_ms) / 1000
+        name: str
+        if isinstance(outcome, NoDecision):
+            name = "held_back" if isinstance(outcome, HeldBack) else _FAILURES[outcome.status]
+        elif isinstance(outcome, Exception):
             return  # bad arguments: nothing was asked
-        if isinstance(outcome, BaseException):
+        elif isinstance(outcome, BaseException):
             name = "cancelled"
-        elif outcome.result is not None and passage.purpose != "decide":
-            name = passage.purpose  # its answer lets no work in and turns none away
-        elif outcome.result is not None:
-            name = "granted" if outcome.result.success else "denied"
+        elif call.purpose != "decide":
+            name = call.purpose  # its answer lets no work in and turns none away
         else:
-            held_back = isinstance(outcome.error(), HeldBack)
-            name = "held_back" if held_back else _FAILURES[outcome.status]
+            name = "granted" if outcome else "denied"
         self.instruments.decisions.add(1, self._attributes[name])
         self.instruments.duration.record(seconds, self._attributes[name])
         if self._by_limit:
-            self._count_limits(passage, outcome, name)
+            self._count_limits(call, outcome, name)
 
-    def _count_limits(self, passage: Passage, outcome: Outcome, outcome_name: str) -> None:
+    def _count_limits(self, call: InterceptedCall, outcome: object, outcome_name: str) -> None:
         """Limits that share a name, as those of `Limit.many` do, count once in a request."""
-        limits = [each for each in passage.request[0] or () if isinstance(each, Limit)]
+        limits = [each for each in call.limits if isinstance(each, Limit)]
         attribute_for = self.instruments.attribute_for
         outcomes = {attribute_for(limit.name): outcome_name for limit in limits}
-        if outcome_name == "denied" and isinstance(outcome, Complete) and outcome.result:
+        if outcome_name == "denied" and isinstance(outcome, Decision):
             outcomes = dict.fromkeys(outcomes, "denied_by_other")
-            for each in Decision(outcome.result, limits).denied_by:
+            for each in Decision(outcome._result, limits).denied_by:
                 outcomes[attribute_for(each.name)] = "denied"
         common = dict(self.series)
         for limit_name, name in outcomes.items():

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ._client.interfaces import SyncClient
+from ratelimitly_core.web.response import Headers, render, status_line
+from ratelimitly_core.web.verdict import Verdict
+
+from ._client.sync import SyncClient
 from .web._judge import Judge
 from .web._middleware import Middleware
-from .web._response import Headers, render, status_line
-from .web._verdict import Verdict
 
 __all__ = ["RateLimitMiddleware"]
 

@@ -3,7 +3,6 @@
 from ..wire._client import Guards, Label, Resources
 from ._engine import Engine
 from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send
-from ._interrupts import is_interrupt
 from ._membership import MAX_ENDPOINTS, keep_oldest
 from ._statistics import Statistics
 from ._steering import steering_ports
@@ -21,7 +20,6 @@ __all__ = [
     "Resources",
     "Send",
     "Statistics",
-    "is_interrupt",
     "keep_oldest",
     "steering_ports",
 ]

@@ -2,7 +2,7 @@
 
 The table of a request's legal moves is in `_request.py`. The parts that the transitions consult
 each keep their own state: the queue, the window, the timers, the directory of servers, steering,
-and the errands that need no reply.
+and the reports, which need no reply.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from math import inf
 
-from .._checks import require_int, require_number
 from .._values import (
     RCLIENT_ERR_AUTH,
     RCLIENT_ERR_CONFIG,
@@ -25,18 +24,19 @@ from .._values import (
     ServerEndpoint,
     ServiceLatencyReport,
 )
+from ..checks import require_int, require_number
 from ..credential import AuthKeyInfo
 from ..policy import RequestPolicy, default_request_policy
 from ..wire._client import Guards, Label, Resources, decode_reply, encode_request, encode_samples
 from ..wire._envelope import read_header
 from ..wire._layout import BadDatagram, DropReason
 from ._directory import Directory
-from ._errands import Errands
 from ._events import ChangePort, CloseOldPort, Complete, Event, Resolve, Send, SendKind
 from ._membership import NO_SERVERS, Server, keep_oldest
 from ._outbox import Outbox
+from ._pending_reports import PendingReports
 from ._queue import Queue
-from ._request import DELIVERING, ENDED, GONE, IN_FLIGHT, QUEUED, Plan, Request
+from ._request import DELIVERING, ENDED, GONE, IN_FLIGHT, QUEUED, EngineRequest, Plan
 from ._sealer import Sealer
 from ._statistics import Counters, FrozenCounts, Statistics
 from ._steering import Steering, SteeringPace
@@ -115,12 +115,14 @@ class Engine:
             require_int("max_in_flight", max_in_flight, 1),
             self._sealer.envelope.overhead,
         )
-        self._errands = Errands(directory, self._sealer, self._outbox, report_delay_ms, dns_wait_ms)
+        self._reports = PendingReports(
+            directory, self._sealer, self._outbox, report_delay_ms, dns_wait_ms
+        )
 
         self._last_handle = 0
-        self._requests: dict[int, Request] = {}
-        self._on_wire: dict[bytes, Request] = {}
-        self._resends: dict[int, Request] = {}
+        self._requests: dict[int, EngineRequest] = {}
+        self._on_wire: dict[bytes, EngineRequest] = {}
+        self._resends: dict[int, EngineRequest] = {}
         self._timers = Timers(self._requests)
         self._closed = False
         self._close_handles: list[int] = []
@@ -151,7 +153,7 @@ class Engine:
         if self.has_events:
             return self._now_ms
         self._timers.refresh()
-        self._errands.refresh()
+        self._reports.refresh()
         self._set_tick_by()
         return None if self.tick_by_ms == inf else self.tick_by_ms
 
@@ -195,7 +197,7 @@ class Engine:
         elif not pdu:
             self._outbox.decision(handle, _LOCAL_GRANT, False)
         else:
-            request = Request(handle, pdu, plan, now_ms, give_up_ms)
+            request = EngineRequest(handle, pdu, plan, now_ms, give_up_ms)
             self._requests[handle] = self._queue.requests[handle] = request
             if now_ms >= self._directory.lookup_due_ms:
                 self._start_lookup(now_ms)
@@ -213,11 +215,11 @@ class Engine:
         handle = self._new_chore(now_ms)
         if self._closed or not samples:
             self._outbox.report_ended(handle, RCLIENT_ERR_CONFIG)
-        elif not self._directory.has_servers and len(self._errands.waiting) > self._max_queued:
+        elif not self._directory.has_servers and len(self._reports.waiting) > self._max_queued:
             self._outbox.report_ended(handle, RCLIENT_ERR_NOMEM)
         else:
             self._start_lookup(now_ms)
-            self._errands.report(handle, samples, now_ms)
+            self._reports.report(handle, samples, now_ms)
         return handle
 
     def warm_up(self, *, now_ms: float) -> int:
@@ -227,14 +229,14 @@ class Engine:
             self._outbox.done(handle, RCLIENT_ERR_CONFIG)
         else:
             self._start_lookup(now_ms)
-            self._errands.warm_up(handle, now_ms)
+            self._reports.warm_up(handle, now_ms)
         return handle
 
     def cancel(self, handle: int) -> None:
         """Give a call up: it sends no more and gets no `Complete`, unless it has ended already."""
         request = self._requests.get(handle)
         if request is None:
-            self._errands.cancel(handle)
+            self._reports.cancel(handle)
             if handle in self._close_handles:
                 self._close_handles.remove(handle)
         elif request.is_open:
@@ -245,7 +247,7 @@ class Engine:
     def close(self, *, now_ms: float) -> int:
         """Refuse new calls and flush batched reports. The handle completes after all the others."""
         self._closed = True
-        self._errands.flush_batch(now_ms)
+        self._reports.flush_batch(now_ms)
         handle = self._new_chore(now_ms)
         self._close_handles.append(handle)
         return handle
@@ -257,7 +259,7 @@ class Engine:
             [request for request in self._requests.values() if request.is_open], RCLIENT_ERR_CONFIG
         )
         if not self._directory.has_servers:
-            self._errands.fail(RCLIENT_ERR_CONFIG)
+            self._reports.fail(RCLIENT_ERR_CONFIG)
         return handle
 
     # Inputs from the world
@@ -309,7 +311,7 @@ class Engine:
         while self._queue.expiry_ms() <= now_ms:
             status = RCLIENT_ERR_NOMEM if self._directory.has_servers else RCLIENT_ERR_DNS
             self._fail(self._queue.first(), status)
-        self._errands.tick(now_ms)
+        self._reports.tick(now_ms)
         self._announce()
 
     def set_endpoints(
@@ -350,7 +352,7 @@ class Engine:
         self._counters.send_failures += 1
         request = self._requests.get(send.handle)
         if request is None:
-            self._errands.send_failed(send.handle)
+            self._reports.send_failed(send.handle)
         elif request.state is not QUEUED:
             if request.membership.replies_from([endpoint]):
                 self._expect_one_reply_less(request)
@@ -423,12 +425,12 @@ class Engine:
                 self._counters.cancelled += is_open
         self._window.start_over(list(self._on_wire.values()))
 
-        errands = self._errands
-        for handle in [*errands.waiting, *errands.sent]:
+        reports = self._reports
+        for handle in [*reports.waiting, *reports.sent]:
             if handle in ended or (handle > 0 and handle not in handles):
-                errands.cancel(handle)
+                reports.cancel(handle)
         self._close_handles = [each for each in self._close_handles if each in handles]
-        known = {*ended, *self._requests, *errands.waiting, *errands.sent, *self._close_handles}
+        known = {*ended, *self._requests, *reports.waiting, *reports.sent, *self._close_handles}
         for handle in handles:
             if handle not in known:  # its `Complete` was taken, and lost
                 self._outbox.no_decision(handle, RCLIENT_ERR_TIMEOUT, True)
@@ -462,15 +464,15 @@ class Engine:
 
     def _announce(self) -> None:
         """After an input that often changes nothing: raise `has_events` only if it may have."""
-        self._has_chores |= bool(self._errands.waiting)
+        self._has_chores |= bool(self._reports.waiting)
         if self._outbox.events or self._resends or self._queue.requests or self._has_chores:
             self.has_events = True
         self._set_tick_by()
 
     def _set_tick_by(self) -> None:
         self.tick_by_ms = self._timers.soonest_ms
-        if self._queue.requests or self._errands.due_ms < self.tick_by_ms:
-            self.tick_by_ms = min(self.tick_by_ms, self._queue.expiry_ms(), self._errands.due_ms)
+        if self._queue.requests or self._reports.due_ms < self.tick_by_ms:
+            self.tick_by_ms = min(self.tick_by_ms, self._queue.expiry_ms(), self._reports.due_ms)
 
     # Sending
 
@@ -496,7 +498,7 @@ class Engine:
                 window.take_back(request)
                 self._fail(request, status)
 
-    def _send_first(self, request: Request, now_ms: float) -> int:
+    def _send_first(self, request: EngineRequest, now_ms: float) -> int:
         """Returns `RCLIENT_OK`, or why the request can't be sent."""
         # Its turn can come after its time, but before the tick that says so.
         if now_ms >= request.give_up_ms:
@@ -516,7 +518,7 @@ class Engine:
         self._outbox.send(data, membership.endpoints, horizon_at_ms, request.handle, "request")
         return RCLIENT_OK
 
-    def _is_first_send(self, send: Send, request: Request) -> bool:
+    def _is_first_send(self, send: Send, request: EngineRequest) -> bool:
         return send.kind == "request" and request.state is IN_FLIGHT and not request.round
 
     def _resend(self, now_ms: float) -> None:
@@ -531,7 +533,7 @@ class Engine:
                 self._counters.completion_deliveries += was_sent
                 self._drain(request)
 
-    def _send_again(self, request: Request, kind: SendKind, now_ms: float) -> bool:
+    def _send_again(self, request: EngineRequest, kind: SendKind, now_ms: float) -> bool:
         endpoints = request.membership.missing(request.replied)
         if not endpoints or now_ms >= request.horizon_at_ms:
             return False
@@ -543,7 +545,7 @@ class Engine:
         self._outbox.send(data, endpoints, request.horizon_at_ms, request.handle, kind)
         return True
 
-    def _resume(self, request: Request) -> None:
+    def _resume(self, request: EngineRequest) -> None:
         """Enter a request in every part again, from what it knows itself."""
         if request.state is QUEUED:
             self._queue.requests[request.handle] = request
@@ -557,7 +559,7 @@ class Engine:
 
     # Time
 
-    def _wake(self, request: Request, now_ms: float) -> None:
+    def _wake(self, request: EngineRequest, now_ms: float) -> None:
         if request.state is QUEUED:
             self._fail(request, RCLIENT_ERR_TIMEOUT)
         elif request.state is IN_FLIGHT:
@@ -571,7 +573,7 @@ class Engine:
         else:
             self._stop_expecting(request)
 
-    def _end_round(self, request: Request, now_ms: float) -> None:
+    def _end_round(self, request: EngineRequest, now_ms: float) -> None:
         if request.held is not None:
             self._decide(request, *request.held)
         elif now_ms >= request.horizon_at_ms:
@@ -592,7 +594,7 @@ class Engine:
     # Ending. The `Complete` always comes first, so that `recover` finds a call or its outcome.
 
     def _decide(
-        self, request: Request, result: RateLimitResult, server: Server, rtt_ms: float
+        self, request: EngineRequest, result: RateLimitResult, server: Server, rtt_ms: float
     ) -> None:
         self._outbox.decision(request.handle, result, True)
         self._window.on_ended()
@@ -610,15 +612,15 @@ class Engine:
         else:
             self._forget(request)
 
-    def _fail(self, request: Request, status: int) -> None:
+    def _fail(self, request: EngineRequest, status: int) -> None:
         self._outbox.no_decision(request.handle, status, request.state is IN_FLIGHT)
         self._end(request)
 
-    def _fail_all(self, requests: Iterable[Request], status: int) -> None:
+    def _fail_all(self, requests: Iterable[EngineRequest], status: int) -> None:
         for request in list(requests):
             self._fail(request, status)
 
-    def _end(self, request: Request) -> None:
+    def _end(self, request: EngineRequest) -> None:
         """End a queued or in-flight request that has no decision."""
         if request.state is QUEUED:
             request.move(GONE)
@@ -630,13 +632,13 @@ class Engine:
             self._window.on_ended()
             self._drain(request)
 
-    def _drain(self, request: Request) -> None:
+    def _drain(self, request: EngineRequest) -> None:
         if request.replies_due:
             request.move(ENDED)
         else:
             self._forget(request)
 
-    def _ignore(self, request: Request | None, server_id: int, now_ms: float) -> None:
+    def _ignore(self, request: EngineRequest | None, server_id: int, now_ms: float) -> None:
         """Drop, undecrypted, a reply that nobody needs. It still shows that its server lives."""
         membership = self._directory.membership if request is None else request.membership
         server = membership.servers.get(server_id, membership.unnamed)
@@ -655,19 +657,19 @@ class Engine:
             if self._queue.requests or self._outbox.events:
                 self.has_events = True
 
-    def _expect_one_reply_less(self, request: Request) -> None:
+    def _expect_one_reply_less(self, request: EngineRequest) -> None:
         if request.replies_due:
             self._window.expect(request, -1)
             if request.state is ENDED and not request.replies_due:
                 self._forget(request)
 
-    def _stop_expecting(self, request: Request) -> None:
+    def _stop_expecting(self, request: EngineRequest) -> None:
         for server in request.membership.servers.values():
             if server.heard_ms < request.started_ms and not server.silent:
                 self._directory.set_silent(server, True)
         self._forget(request)
 
-    def _forget(self, request: Request) -> None:
+    def _forget(self, request: EngineRequest) -> None:
         request.move(GONE)
         del self._requests[request.handle], self._on_wire[request.request_id]
         if request.replies_due:
@@ -675,7 +677,7 @@ class Engine:
         if self._steering.draining and self._steering.was_last_on_old_port(request.handle):
             self._outbox.put(CloseOldPort())
 
-    # Chores: lookups, errands and closing
+    # Chores: lookups, reports and closing
 
     def _new_chore(self, now_ms: float) -> int:
         self._note_input(now_ms)
@@ -689,17 +691,17 @@ class Engine:
             self._outbox.put(Resolve(self._dns_srv))
 
     def _do_chores(self) -> None:
-        errands = self._errands
-        errands.run()
-        has_errands = bool(errands.waiting or errands.sent)
-        if self._closed and not (has_errands or self._queue.requests or self._window.in_flight):
+        reports = self._reports
+        reports.run()
+        has_reports = bool(reports.waiting or reports.sent)
+        if self._closed and not (has_reports or self._queue.requests or self._window.in_flight):
             for request in list(self._on_wire.values()):
                 self._forget(request)
             for handle in self._close_handles:
                 self._outbox.done(handle, RCLIENT_OK)
             self._close_handles.clear()
-        self._has_chores = has_errands or bool(self._close_handles)
+        self._has_chores = has_reports or bool(self._close_handles)
         self._timers.refresh()
         self._set_tick_by()
         # A report completes in the next batch, after the driver has told of failed sends.
-        self.has_events = bool(errands.sent)
+        self.has_events = bool(reports.sent)

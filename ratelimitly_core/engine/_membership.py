@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from math import inf
 
-from .._checks import U64_MAX, require_int, require_number
 from .._values import ServerEndpoint
+from ..checks import U64_MAX, BadType, require_int, require_number
 
 MAX_ENDPOINTS = 64
 
@@ -56,7 +56,7 @@ def keep_oldest(endpoints: Iterable[ServerEndpoint]) -> tuple[ServerEndpoint, ..
     distinct: dict[object, ServerEndpoint] = {}
     for endpoint in endpoints:
         if not isinstance(endpoint, ServerEndpoint):
-            raise TypeError(f"endpoints must be ServerEndpoint, not {type(endpoint).__name__}")
+            raise BadType(f"endpoints must be ServerEndpoint, not {type(endpoint).__name__}")
         if endpoint.server_id is not None:
             require_int("server_id", endpoint.server_id, 0, U64_MAX)
         require_number("ttl_ms", endpoint.ttl_ms, zero_allowed=True)

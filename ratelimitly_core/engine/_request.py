@@ -5,11 +5,12 @@ from math import inf
 from typing import Final
 
 from .._values import RateLimitResult
+from ..checks import BadType
 from ..policy import RequestPolicy, timeline_ms
 from ._membership import NO_SERVERS, Server
 
 
-class State(IntEnum):
+class RequestState(IntEnum):
     QUEUED = auto()
     """It waits for servers, or for room in the window."""
 
@@ -26,13 +27,13 @@ class State(IntEnum):
     """The engine has forgotten it."""
 
 
-QUEUED: Final = State.QUEUED
-IN_FLIGHT: Final = State.IN_FLIGHT
-DELIVERING: Final = State.DELIVERING
-ENDED: Final = State.ENDED
-GONE: Final = State.GONE
+QUEUED: Final = RequestState.QUEUED
+IN_FLIGHT: Final = RequestState.IN_FLIGHT
+DELIVERING: Final = RequestState.DELIVERING
+ENDED: Final = RequestState.ENDED
+GONE: Final = RequestState.GONE
 
-MOVES: Final[dict[State, set[State]]] = {
+MOVES: Final[dict[RequestState, set[RequestState]]] = {
     QUEUED: {IN_FLIGHT, GONE},
     IN_FLIGHT: {DELIVERING, ENDED, GONE},
     DELIVERING: {ENDED, GONE},
@@ -48,7 +49,7 @@ class Plan:
 
     def __init__(self, policy: RequestPolicy, dedup_ttl_ms_max: int) -> None:
         if not isinstance(policy, RequestPolicy):
-            raise TypeError(f"policy must be a RequestPolicy, not {type(policy).__name__}")
+            raise BadType(f"policy must be a RequestPolicy, not {type(policy).__name__}")
         self.ends_ms = timeline_ms(policy, dedup_ttl_ms_max)
         self.first_round_ms = self.ends_ms[0]
         self.horizon_ms = self.ends_ms[-1]
@@ -56,7 +57,7 @@ class Plan:
         self.completion_delivery = policy.completion_delivery
 
 
-class Request:
+class EngineRequest:
     __slots__ = (
         *("handle", "pdu", "plan", "submitted_ms", "give_up_ms", "state", "request_id"),
         *("membership", "started_ms", "send_delay_ms", "round", "replied", "unreachable", "held"),
@@ -102,7 +103,7 @@ class Request:
         """While it is in flight: when its round ends or its caller gives up."""
         return min(self.started_ms + self.plan.ends_ms[self.round], self.give_up_ms)
 
-    def move(self, state: State) -> None:
+    def move(self, state: RequestState) -> None:
         if state not in MOVES[self.state]:
             raise RuntimeError(f"a request can't go from {self.state.name} to {state.name}")
         self.state = state

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Container
 from math import floor
 from struct import Struct
+from struct import error as StructError
 
+from ..checks import BadArgument
 from ..credential import AuthKeyInfo
 from ..wire._envelope import envelope_for
 from ..wire._layout import MAX_DATAGRAM_SIZE
-from ._interrupts import is_interrupt
 
 # A version 4 UUID, split around the two bytes that hold its fixed bits.
 _ID = Struct("6sBsB7s")
+# The system has no randomness to give, or a source has returned what the wire can't hold.
+_SOURCE_ERRORS = (OSError, NotImplementedError, StructError, OverflowError, BadArgument)
 
 
 class Sealer:
@@ -44,8 +47,8 @@ class Sealer:
             # A user's clock is likely to be `time.time() * 1000`, and the wire takes an integer.
             unix_ms = floor(self._unix_ms())
             return request_id, self.envelope.seal(self._key_id, request_id, unix_ms, nonce, pdu)
-        except Exception as error:
-            _raise_if_interrupt(error)
+        except _SOURCE_ERRORS as error:
+            _require_errno(error)
             return None
 
     def seal_again(self, request_id: bytes, pdu: bytes) -> bytes | None:
@@ -55,19 +58,20 @@ class Sealer:
             if len(nonce) != size:
                 return None
             return self.envelope.seal(self._key_id, request_id, floor(self._unix_ms()), nonce, pdu)
-        except Exception as error:
-            _raise_if_interrupt(error)
+        except _SOURCE_ERRORS as error:
+            _require_errno(error)
             return None
 
     def jitter(self) -> float:
         """A number from 0 to 1."""
         try:
-            return self._random_bytes(1)[0] / 255
-        except Exception as error:
-            _raise_if_interrupt(error)
+            return int.from_bytes(self._random_bytes(1)) / 255
+        except _SOURCE_ERRORS as error:
+            _require_errno(error)
             return 0
 
 
-def _raise_if_interrupt(error: Exception) -> None:
-    if is_interrupt(error):
+def _require_errno(error: Exception) -> None:
+    """An `OSError` without one is no system call's: it may be a signal handler's `TimeoutError`."""
+    if isinstance(error, OSError) and error.errno is None:
         raise error

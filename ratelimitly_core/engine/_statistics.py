@@ -1,38 +1,38 @@
 """The engine's counters, and the snapshot of them that users see."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..wire._layout import DropReason
 
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
-    """Totals since the engine was made, and then its present state."""
+    """Totals since the client was made, and then its present state."""
 
-    requests: int
-    granted: int
-    denied: int
-    timeouts: int
-    shed: int
-    failed: int
-    cancelled: int
-    replays: int
-    completion_deliveries: int
-    reports_sent: int
-    reports_failed: int
-    datagrams_sent: int
-    send_failures: int
-    datagrams_received: int
-    dropped: Mapping[str, int]
-    lookups: int
-    lookup_failures: int
-    port_changes: int
+    requests: int = 0
+    granted: int = 0
+    denied: int = 0
+    timeouts: int = 0
+    shed: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    replays: int = 0
+    completion_deliveries: int = 0
+    reports_sent: int = 0
+    reports_failed: int = 0
+    datagrams_sent: int = 0
+    send_failures: int = 0
+    datagrams_received: int = 0
+    dropped: Mapping[str, int] = field(default_factory=lambda: FrozenCounts(Counters().dropped))
+    lookups: int = 0
+    lookup_failures: int = 0
+    port_changes: int = 0
 
-    in_flight: int
-    queued: int
-    window: int
-    endpoints: int
+    in_flight: int = 0
+    queued: int = 0
+    window: int = 0
+    endpoints: int = 0
 
 
 class Counters:
@@ -51,7 +51,7 @@ class Counters:
         self.datagrams_sent = 0
         self.send_failures = 0
         self.datagrams_received = 0
-        self.dropped = {reason.value: 0 for reason in DropReason}
+        self.dropped: dict[str, int] = {reason.value: 0 for reason in DropReason}
         self.lookups = 0
         self.lookup_failures = 0
         self.port_changes = 0

@@ -15,24 +15,24 @@ def steering_ports(current_port: int) -> Iterator[int]:
     return chain(range(current_port + 1, _PORTS.stop), range(_PORTS.start, current_port))
 
 
-class _Change:
+class _PortChange:
     def __init__(self, at_ms: float) -> None:
         self.at_ms = at_ms
-        self.successor: dict[None, _Change] = {}
+        self.successor: dict[None, _PortChange] = {}
 
 
 class SteeringPace:
     """When the port last changed. Engines that share their servers share this too."""
 
     def __init__(self) -> None:
-        self.last_change = _Change(-inf)
+        self.last_change = _PortChange(-inf)
 
     def take_turn(self, now_ms: float) -> bool:
         """Whether a change is due, and is the caller's. One `setdefault` settles a race."""
         last = self.last_change
         if now_ms < last.at_ms + _MIN_INTERVAL_MS:
             return False
-        change = _Change(now_ms)
+        change = _PortChange(now_ms)
         self.last_change = winner = last.successor.setdefault(None, change)
         return winner is change
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from heapq import heappop, heappush
 from math import inf
 
-from ._request import Request
+from ._request import EngineRequest
 
 
 class Timers:
@@ -14,7 +14,7 @@ class Timers:
     only when an exact time is next needed, by when they are gone.
     """
 
-    def __init__(self, requests: Mapping[int, Request]) -> None:
+    def __init__(self, requests: Mapping[int, EngineRequest]) -> None:
         self.soonest_ms = inf
         """No timer is due before this."""
 
@@ -24,7 +24,7 @@ class Timers:
         # Requests are first sent in the order of their handles.
         self._last_sent_handle = self._last_timed_handle = 0
 
-    def set(self, request: Request, wake_ms: float) -> None:
+    def set(self, request: EngineRequest, wake_ms: float) -> None:
         request.wake_ms = wake_ms
         heappush(self._heap, (wake_ms, request.handle))
         self.soonest_ms = min(self.soonest_ms, wake_ms)
@@ -35,7 +35,7 @@ class Timers:
         self._heap = []
         self._last_timed_handle = self._last_sent_handle
 
-    def on_sent(self, request: Request) -> None:
+    def on_sent(self, request: EngineRequest) -> None:
         self._last_sent_handle = request.handle
         now_ms = request.started_ms
         if not now_ms < self.soonest_ms <= now_ms + request.plan.first_round_ms:
@@ -57,7 +57,7 @@ class Timers:
             heappop(heap)
         self.soonest_ms = heap[0][0] if heap else inf
 
-    def take_due(self, now_ms: float) -> Iterator[Request]:
+    def take_due(self, now_ms: float) -> Iterator[EngineRequest]:
         self.refresh()
         while self.soonest_ms <= now_ms:
             yield self._requests[heappop(self._heap)[1]]

@@ -3,7 +3,7 @@
 from math import inf
 
 from ._membership import Membership, Server
-from ._request import Request
+from ._request import EngineRequest
 
 # What Linux charges a socket's buffer for one datagram, bookkeeping included.
 _SMALL_REPLY_SIZE = 192
@@ -47,7 +47,7 @@ class Window:
     def set_receive_buffer(self, size_bytes: int) -> None:
         self._budget_bytes = int(size_bytes * _BUFFER_SHARE)
 
-    def take_in(self, request: Request, replies: int) -> bool:
+    def take_in(self, request: EngineRequest, replies: int) -> bool:
         """Count a request as in flight, with space for that many replies, if there is room."""
         cost = _SMALL_REPLY_COST if len(request.pdu) <= self._small_pdu_size else _LARGE_REPLY_COST
         reserved_bytes = self.reserved_bytes + replies * cost
@@ -61,17 +61,17 @@ class Window:
         request.reply_cost = cost
         return True
 
-    def take_back(self, request: Request) -> None:
+    def take_back(self, request: EngineRequest) -> None:
         """A request that was taken in is not sent after all."""
         self.on_ended()
         self.expect(request, -request.replies_due)
 
-    def expect(self, request: Request, replies: int) -> None:
+    def expect(self, request: EngineRequest, replies: int) -> None:
         """Keep space for more replies to a request, or with a negative number for fewer."""
         request.replies_due += replies
         self.reserved_bytes += replies * request.reply_cost
 
-    def on_reply(self, request: Request, was_expected: bool, now_ms: float) -> None:
+    def on_reply(self, request: EngineRequest, was_expected: bool, now_ms: float) -> None:
         self.last_answer_ms = now_ms
         if was_expected and request.replies_due:
             request.replies_due -= 1
@@ -80,7 +80,7 @@ class Window:
     def on_ended(self) -> None:
         self.in_flight -= 1
 
-    def start_over(self, in_flight: list[Request]) -> None:
+    def start_over(self, in_flight: list[EngineRequest]) -> None:
         """Count only these requests, and expect no reply until they are sent again."""
         self.in_flight, self.reserved_bytes = len(in_flight), 0
         for request in in_flight:

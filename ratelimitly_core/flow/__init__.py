@@ -4,7 +4,8 @@ Nothing here reads a clock or does I/O. Time comes in as `now_ms`, from any mono
 `ratelimitly.sink` has the writers that run it on an event loop or on threads.
 """
 
-from ._breaker import BreakerChange, CircuitBreakerRateLimitingStrategy, State
+from ._breaker import BreakerChange as BreakerChange
+from ._breaker import CircuitBreakerRateLimitingStrategy, State
 from ._composition import (
     MetricsEnabledRateLimitingStrategy,
     MultiTierRateLimitingStrategy,
@@ -39,8 +40,8 @@ from ._windows import (
     MovingAverage,
 )
 from ._writer import SinkWriterMachine
+from ._writer_values import AskQuota as AskQuota
 from ._writer_values import (
-    AskQuota,
     AsyncSinkWriterConfiguration,
     CancelBatch,
     RetryLater,
@@ -52,10 +53,8 @@ from ._writer_values import (
 __all__ = [
     "AIMDScalingStrategy",
     "AdaptiveRateLimitingStrategy",
-    "AskQuota",
     "AsyncSinkWriterConfiguration",
     "BasicRateLimitingStrategy",
-    "BreakerChange",
     "CancelBatch",
     "CircuitBreakerRateLimitingStrategy",
     "CongestionControlRateLimitingStrategy",

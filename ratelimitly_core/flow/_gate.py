@@ -16,7 +16,7 @@ from contextlib import suppress
 from math import inf
 from typing import Literal
 
-from .._checks import require_int, require_number
+from ..checks import require_int, require_number
 from ..errors import HeldBack
 from . import _checks
 from ._composition import end_wait

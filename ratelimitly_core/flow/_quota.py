@@ -3,12 +3,14 @@
 import math
 from typing import Any, Literal
 
-from .._checks import U16_MAX
-from .._decision import Decision
-from ..errors import ClientClosed, NoDecision
+from ..checks import U16_MAX
+from ..decision import Decision
 from ..limits import Limit
+from ..no_decision import OnNoDecision, require_choice, what_follows
 from ._interfaces import ANY_SIZE
 from ._writer import SinkWriterMachine
+
+_TRIES_PER_WINDOW = 10
 
 
 class QuotaPolicy:
@@ -23,15 +25,12 @@ class QuotaPolicy:
         self,
         limit: Limit,
         *,
-        on_no_decision: Literal["wait", "send", "fail"],
+        on_no_decision: OnNoDecision,
         per: Literal["record", "request"] = "record",
     ) -> None:
         if not isinstance(limit, Limit):
             raise TypeError(f"limit must be a Limit, not {type(limit).__name__}")
-        if on_no_decision not in ("wait", "send", "fail"):
-            raise ValueError(
-                f"on_no_decision must be 'wait', 'send' or 'fail', not {on_no_decision!r}"
-            )
+        require_choice(on_no_decision)
         if per not in ("record", "request"):
             raise ValueError(f"per must be 'record' or 'request', not {per!r}")
         if not 1 <= limit.tokens_requested <= limit.rate_limit:
@@ -67,18 +66,20 @@ class QuotaPolicy:
         fits, seconds = 0, decision.retry_after
         if self._per_record and decision.limits:
             fits = records - math.ceil(decision.limits[0].deficit / self._limit.tokens)
-        machine.deny(fits=fits, retry_after_ms=seconds and 1000 * seconds, now_ms=now_ms)
+        # Other processes' tokens, and refunds, can come sooner than the wait that is sure.
+        wait_ms = seconds and min(1000 * seconds, self._limit.window_size_ms / _TRIES_PER_WINDOW)
+        machine.deny(fits=fits, retry_after_ms=wait_ms, now_ms=now_ms)
 
     def failed(
         self, machine: SinkWriterMachine[Any], error: BaseException, *, now_ms: float
     ) -> str | None:
         """The check raised `error`. Returns a warning to log, once in each outage."""
-        may_pass = isinstance(error, NoDecision) and not isinstance(error, ClientClosed)
-        if not may_pass or self._on_no_decision == "fail":
+        choice = what_follows(error, self._on_no_decision)
+        if choice == "fail":
             reason = f"the quota check raised {type(error).__name__}: {error}"
             machine.stop(reason, cause=error, now_ms=now_ms)
             return None
-        if self._on_no_decision == "send":
+        if choice == "send":
             machine.grant()
         else:
             machine.deny(now_ms=now_ms)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from .._checks import U64_MAX, require_int
 from .._values import ResourceRequest
+from ..checks import U64_MAX, require_int
 from ..credential import AuthKeyInfo
 from ..engine._statistics import FrozenCounts
 from ..ledger import Ledger
 from ..wire._envelope import envelope_for, read_header
 from ..wire._layout import BadDatagram
-from ..wire._server import Request, decode_pdu, encode_reply
+from ..wire._server import DecodedRequest, decode_pdu, encode_reply
 from ._answers import Answers
 
 _MAX_CLOCK_SKEW_MS = 30_000
@@ -141,7 +141,7 @@ class Replica:
             self._repeats += 1
             return answer
         message = decode_pdu(pdu)
-        if not isinstance(message, Request):
+        if not isinstance(message, DecodedRequest):
             self._samples += self._ledger.report(message, now_ms=now_ms)
         elif breach := self._quota_breach(message):
             self._ignored[breach] += 1
@@ -150,7 +150,7 @@ class Replica:
             self._answers.remember(request_id, answer, now_ms + message.dedup_ttl_ms)
         return answer
 
-    def _quota_breach(self, request: Request) -> str | None:
+    def _quota_breach(self, request: DecodedRequest) -> str | None:
         if request.dedup_ttl_ms > self._auth_info.dedup_ttl_ms_max:
             return "ttl_over_quota"
         for resource in request.resources:
@@ -158,7 +158,7 @@ class Replica:
                 return "window_over_quota"
         return None
 
-    def _decide(self, request_id: bytes, request: Request, now_ms: float) -> bytes:
+    def _decide(self, request_id: bytes, request: DecodedRequest, now_ms: float) -> bytes:
         result = self._ledger.decide(request.resources, request.guards, now_ms=now_ms)
         if request.label:
             self._count_label(request.label.decode(errors="backslashreplace"))

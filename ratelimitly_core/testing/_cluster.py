@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from random import Random
 
-from .._checks import require_int
 from .._values import ServerEndpoint
+from ..checks import require_int
 from ..credential import AuthKeyInfo
 from ..server import Charge, Replica
 from ._faults import require_probability, require_time, short_repr

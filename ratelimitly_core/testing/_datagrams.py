@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from struct import error as StructError
 
-from .._checks import U64_MAX, require_int
 from .._values import LatencyGuard, ResourceRequest
+from ..checks import U64_MAX, require_int
 from ..credential import AuthKeyInfo
 from ..limits import Guard, Limit
 from ..wire import _envelope

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from math import inf, isfinite
 from typing import Any, Literal, get_args
 
-from .._checks import require_int, require_number
+from ..checks import require_int, require_number
 
 DatagramKind = Literal["request", "reply", "report"]
 

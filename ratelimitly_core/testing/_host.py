@@ -1,6 +1,7 @@
 """A client's machine in a simulation."""
 
 from collections.abc import Callable
+from errno import ECONNRESET
 from math import inf, nextafter
 from random import Random
 from typing import Any
@@ -190,7 +191,7 @@ class Host:
 
     def _icmp_error(self, during: str) -> IcmpError:
         self.note(f"meets an ICMP error in a {during}")
-        return IcmpError("an earlier datagram found a closed port (simulated)")
+        return IcmpError(ECONNRESET, "an earlier datagram found a closed port (simulated)")
 
     def _perhaps_stall(self) -> None:
         # A simulation that follows a loop's clock must not run ahead of it.

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from math import inf
 
-from .._checks import require_number
 from .._values import (
     RCLIENT_ERR_AUTH,
     RCLIENT_ERR_CONFIG,
@@ -18,6 +17,7 @@ from .._values import (
     ResourceRequest,
     ServerEndpoint,
 )
+from ..checks import require_number
 from ..credential import AuthKeyInfo
 from ..engine import Complete, Event, Send
 from ..errors import ERROR_FOR_STATUS
@@ -31,7 +31,7 @@ _LOCAL_GRANT = Outcome(RCLIENT_OK, RateLimitResult(True, 0, False, (), ()))
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _MonitoredCall:
     handle: int
     kind: str
     policy: RequestPolicy | None = None  # only for a resource request
@@ -68,11 +68,11 @@ class Monitor:
         self._last_input_ms = inf  # by the host's clock
         self._closed = False
         self._nonces: set[bytes] = set()
-        self._open: dict[int, _Call] = {}
-        self._on_wire: dict[bytes, _Call] = {}
+        self._open: dict[int, _MonitoredCall] = {}
+        self._on_wire: dict[bytes, _MonitoredCall] = {}
         self._ticks_due: list[tuple[float, int]] = []
         # The calls that the next batch of events has to answer for.
-        self._touched: dict[int, _Call] = {}
+        self._touched: dict[int, _MonitoredCall] = {}
 
     def violation(self, invariant: str, detail: str) -> BaseException:
         return self.timeline._violation(invariant, detail)
@@ -112,7 +112,7 @@ class Monitor:
 
     def began(self, handle: int, kind: str) -> int:
         self._closed |= kind == "close"
-        self._open[handle] = _Call(handle, kind)
+        self._open[handle] = _MonitoredCall(handle, kind)
         return handle
 
     def submitted(
@@ -123,7 +123,7 @@ class Monitor:
         policy: RequestPolicy,
         timeout_ms: float | None,
     ) -> None:
-        call = self._open[handle] = _Call(handle, "request", policy)
+        call = self._open[handle] = _MonitoredCall(handle, "request", policy)
         call.buckets = [bytes(each.bucket_id) for each in resources]
         call.trackers = [bytes(each.latency_tracker_id) for each in guards]
         call.knew_servers = bool(self.known.places)
@@ -224,7 +224,7 @@ class Monitor:
         if self.conduct:
             self.conduct.asked(replacement)
 
-    def _touch(self, call: _Call, must_complete: bool = False) -> None:
+    def _touch(self, call: _MonitoredCall, must_complete: bool = False) -> None:
         call.must_complete |= must_complete or bool(call.rounds and call.rounds.outcome)
         self._touched[call.handle] = call
 
@@ -276,14 +276,14 @@ class Monitor:
                 "deadline", f"{name} is {deadline_ms}, too late for a call that is still waiting"
             )
 
-    def _may_skip_send(self, call: _Call) -> bool:
+    def _may_skip_send(self, call: _MonitoredCall) -> bool:
         # Without ids, there is no telling which endpoints a completion delivery is owed to.
         return self.source_failed or bool(
             call.rounds and call.rounds.outcome and call.rounds.anonymous
         )
 
     def _judge_send(
-        self, send: Send, call: _Call | None, sends_owed: dict[int, set[Place]]
+        self, send: Send, call: _MonitoredCall | None, sends_owed: dict[int, set[Place]]
     ) -> None:
         datagram = self._reader.open(send.data)
         if datagram is None:
@@ -379,7 +379,7 @@ class Monitor:
         if event.may_have_charged != sent:
             raise self.violation("selection", f"may_have_charged of #{handle} should be {sent}")
 
-    def _outcomes_without_a_send(self, call: _Call, outage: bool) -> list[Outcome]:
+    def _outcomes_without_a_send(self, call: _MonitoredCall, outage: bool) -> list[Outcome]:
         if not (call.buckets or call.trackers):
             return [_LOCAL_GRANT, Outcome(RCLIENT_ERR_CONFIG)] if self._closed else [_LOCAL_GRANT]
         has_cause = {

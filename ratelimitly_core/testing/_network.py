@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from errno import ENETUNREACH
 from functools import partial
 from math import inf
 from random import Random
@@ -145,7 +146,7 @@ class Network:
         faults = self._faults_for(kind, client, node)
         if faults and any(isinstance(fault, FailSend) for fault in faults):
             self.note(f"client {client}", f"fails to send {name} to {node.name}")
-            raise OSError("the network is unreachable (simulated)")
+            raise OSError(ENETUNREACH, "the network is unreachable (simulated)")
 
         self.datagrams_sent += 1
         arrive = partial(self._serve, client, node, kind, name, deliver_reply)

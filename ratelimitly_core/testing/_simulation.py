@@ -5,8 +5,8 @@ from math import inf
 from random import Random
 from typing import Any, Self
 
-from .._checks import U32_MAX, U64_MAX, require_int
 from .._values import ResourceRequest
+from ..checks import U32_MAX, U64_MAX, require_int
 from ..credential import AuthKeyInfo
 from ..limits import Limit
 from ..policy import RequestPolicy

@@ -12,7 +12,7 @@ except ModuleNotFoundError:
         "hypothesis is not installed: install ratelimitly-core[testing]", name="hypothesis"
     ) from None
 
-from .._checks import U32_MAX, U64_MAX, require_int
+from ..checks import U32_MAX, U64_MAX, require_int
 from ..credential import AuthKeyInfo, encode_auth_key
 from ..limits import Guard, Limit
 from ..policy import ExponentialSchedule, FixedSchedule, LinearSchedule, RequestPolicy

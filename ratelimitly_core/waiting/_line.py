@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
 from math import inf
+from typing import Protocol
 
 from .._values import RateLimitResult
-from ..ledger import Ledger
 from ..limits import Guard, Limit
 
 _MIN_PAUSE_MS = 2
@@ -17,6 +17,16 @@ _MIN_TRIES_PER_WINDOW = 10
 _JITTERED_MS = 100
 
 
+class KnownGrants(Protocol):
+    """What a store knows without asking: one client's own grants, or in a process all of them."""
+
+    def used(self, limit: Limit, /, *, now_ms: float) -> int: ...
+
+    def returned_by_ms(self, limit: Limit, tokens: float, /, *, now_ms: float) -> float: ...
+
+    def wait_ms(self, limit: Limit, tokens: float, /, *, now_ms: float) -> float: ...
+
+
 class Line(ABC):
     """It exists while any waiter needs its bucket or guard, even one that queues elsewhere."""
 
@@ -25,6 +35,8 @@ class Line(ABC):
         self.users = 0
         self.queue: list[int] = []
         self.denial: RateLimitResult | None = None
+        # Set while a waiter that got no decision is waiting to ask again.
+        self.outage_retry_ms: float | None = None
         self._asking = 0
         self._tokens_asked = 0
         # How many may ask at once. After a denial it is one, and doubles each round trip: one at
@@ -55,10 +67,15 @@ class Line(ABC):
         self._asking -= 1
         self._tokens_asked -= tokens
 
-    def on_silence(self) -> None:
-        """Let the waiters ask, or an old denial would hide an outage from them."""
+    def forget_denial(self) -> None:
+        """Let the waiters ask: tokens may be back early, or an old denial could hide an outage."""
         self._width += 1
         self._poll_ms = -inf
+
+    def on_outage(self, retry_ms: float) -> None:
+        self.forget_denial()
+        self.outage_retry_ms = retry_ms
+        self._width = 1
 
     def _passed(self) -> None:
         self._width += 1
@@ -113,28 +130,28 @@ class GuardLine(Line):
 
 
 class BucketLine(Line):
-    """Replies carry no reset time, but this process knows when its own tokens return.
+    """The store knows when some of the tokens return.
 
     What a reply shows in use beyond those is taken by others. That can return at any moment, so
     only then does the line poll.
     """
 
-    def __init__(self, limit: Limit, own_grants: Ledger) -> None:
+    def __init__(self, limit: Limit, grants: KnownGrants) -> None:
         super().__init__(limit.window_size_ms)
         self._limit = limit
-        self._own_grants = own_grants
+        self._grants = grants
         self._taken_by_others: float | None = None
         self._backoff = 1.0
         self._slack_ms = 0.0
 
-    def on_silence(self) -> None:
-        super().on_silence()
+    def forget_denial(self) -> None:
+        super().forget_denial()
         self._taken_by_others = -inf
 
     def _shortfall(self, tokens: int, now_ms: float) -> float:
         if self._taken_by_others is None:
             return tokens - self._limit.rate_limit
-        own = self._own_grants.used(self._limit, now_ms=now_ms)
+        own = self._grants.used(self._limit, now_ms=now_ms)
         return tokens + own + self._taken_by_others - self._limit.rate_limit
 
     def next_try_ms(self, tokens: int, now_ms: float) -> float:
@@ -142,7 +159,7 @@ class BucketLine(Line):
         # Without a denial, this line has nothing to show a waiter whose time runs out.
         if shortfall <= 0 or self.denial is None:
             return -inf
-        returned_ms = self._own_grants.returned_by_ms(self._limit, shortfall, now_ms=now_ms)
+        returned_ms = self._grants.returned_by_ms(self._limit, shortfall, now_ms=now_ms)
         returned_ms += self._slack_ms
         if self._taken_by_others and self._taken_by_others > 0:
             return min(returned_ms, self._poll_ms)
@@ -170,5 +187,5 @@ class BucketLine(Line):
             self._passed()
             self._backoff = 1.0
             self._poll_ms = now_ms + token_ms
-        self._taken_by_others = taken - self._own_grants.used(limit, now_ms=now_ms)
+        self._taken_by_others = taken - self._grants.used(limit, now_ms=now_ms)
         return deficit > 0

@@ -9,18 +9,20 @@ it moves to another. So an exhausted user waits in that user's line and holds up
 crowd behind one shared bucket asks as one, whatever else each of them needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import inf
 
-from .._checks import require_number
-from .._decision import Decision
 from .._values import RateLimitResult
-from ..ledger import Ledger
+from ..arguments import Amount, amounts_of
+from ..checks import BadValue, require_number
+from ..decision import Decision
+from ..ledger import OwnGrants
 from ..limits import Guard, Limit
-from ._line import BucketLine, GuardLine, Line
+from ..no_decision import RETRY_PAUSE_MS
+from ._line import BucketLine, GuardLine, KnownGrants, Line
 from ._steps import Ask, GiveUp, Sleep, Step
 
-_REMEMBERED_BUCKETS = 16_384
 _UNEXPLAINED_DENIAL_PAUSE_MS = 250
 _JITTER = 0.1
 _LAST_TRY_ROUND_TRIPS = 3
@@ -32,7 +34,7 @@ _DEBTS_TICKET = 0  # before every waiter's
 _Key = bytes | Guard
 
 
-class _Waiter:
+class _RoomWaiter:
     def __init__(
         self,
         ticket: int,
@@ -54,6 +56,7 @@ class _Waiter:
         self.asked_ms: float | None = None  # while it is asking
         self.rests_until_ms = -inf
         self.had_last_try = False
+        self.outlasts_outages = False
         self.own_denial: RateLimitResult | None = None
         self.lines_denial: RateLimitResult | None = None
 
@@ -62,14 +65,18 @@ class WaitingRoom:
     """The `acquire` calls of one client, as a pure state machine. It is not thread-safe.
 
     A call `enter`s, and then follows `next_step` until it is granted or told to give up. After
-    each input, wake the sleepers that `take_woken` names.
+    each input, wake the sleepers that `take_woken` names. The room records its waiters' grants,
+    unless it is given `grants`, a record that its owner keeps.
     """
 
-    def __init__(self, *, random_bytes: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, *, random_bytes: Callable[[int], bytes], grants: KnownGrants | None = None
+    ) -> None:
         self._random_bytes = random_bytes
-        self._own_grants = Ledger(_REMEMBERED_BUCKETS)
+        self._own_grants = OwnGrants()
+        self._grants = grants or self._own_grants
         self._lines: dict[_Key, Line] = {}
-        self._waiters: dict[int, _Waiter] = {}
+        self._waiters: dict[int, _RoomWaiter] = {}
         self._woken: list[int] = []
         self._last_ticket = 0
         self._round_trip_ms = 0.0
@@ -87,39 +94,25 @@ class WaitingRoom:
         now_ms: float,
         horizon_ms: float,
         timeout_ms: float = inf,
+        outlasts_outages: bool = False,
     ) -> int:
         """Begin a wait and return its ticket. `horizon_ms` is how long one request can take.
 
+        A waiter that `outlasts_outages` calls `undecided`, and not `leave`, if it gets no answer.
         A cost that its limit can never cover raises `ValueError` and changes nothing.
         """
         require_number("timeout", timeout_ms, zero_allowed=True)
         costs = _costs_by_bucket(limits)
         self._last_ticket += 1
-        waiter = _Waiter(self._last_ticket, limits, guards, timeout_ms, horizon_ms, now_ms)
+        waiter = _RoomWaiter(self._last_ticket, limits, guards, timeout_ms, horizon_ms, now_ms)
+        waiter.outlasts_outages = outlasts_outages
         self._waiters[waiter.ticket] = waiter
         for key, (limit, tokens) in costs.items():
-            line = self._lines.get(key) or BucketLine(limit, self._own_grants)
+            line = self._lines.get(key) or BucketLine(limit, self._grants)
             self._need(waiter, key, line, tokens)
         for guard in dict.fromkeys(guards):
             self._need(waiter, guard, self._lines.get(guard) or GuardLine(guard), 0)
         return waiter.ticket
-
-    def ask_at_once(self, limits: Sequence[Limit], timeout_ms: float = inf) -> Ask | None:
-        """If the room is empty, the first step of a call that has not entered. It changes nothing.
-
-        Such a call need not enter at all if it is granted before the room gets any other input:
-        `note_grant` is enough. Otherwise it must first `enter` and take its `next_step`, with the
-        time at which it began. A cost that its limit can never cover raises `ValueError`.
-        """
-        if self._waiters or self._lines:
-            return None
-        if len(limits) != 1 or limits[0].tokens_requested > limits[0].rate_limit:
-            _costs_by_bucket(limits)  # for its error
-        return Ask(timeout_ms) if 0 < timeout_ms < inf else _ASK_WITHOUT_TIMEOUT
-
-    def note_grant(self, limits: Sequence[Limit], *, now_ms: float) -> None:
-        """Remember the tokens of a call that was granted without entering."""
-        self._own_grants.charge(limits, now_ms=now_ms)
 
     def next_step(self, ticket: int, *, now_ms: float) -> Step:
         """What a waiter that is not asking does now. Calling it early does no harm."""
@@ -130,6 +123,10 @@ class WaitingRoom:
         if holder is not None:
             waiter.lines_denial = holder.denial or waiter.lines_denial
         denial = waiter.own_denial or waiter.lines_denial
+        if any(line.outage_retry_ms is not None for _, line, _ in waiter.needs):
+            if not waiter.outlasts_outages:
+                return self._ask(waiter, now_ms)  # it must not wait behind those that do
+            denial = None  # which is older than the outage
         if denial is None and not is_blocked and now_ms >= try_ms:
             return self._ask(waiter, now_ms)
 
@@ -142,7 +139,10 @@ class WaitingRoom:
             latest_ms = last_try_ms
         elif now_ms >= waiter.deadline_ms:
             self.leave(ticket)
-            return GiveUp(Decision(denial, waiter.limits, waiter.guards))
+            decision = Decision(denial, waiter.limits, waiter.guards)
+            decision._waits = partial(self._grants.wait_ms, now_ms=now_ms)
+            decision._known_waits()
+            return GiveUp(decision)
         elif now_ms >= (too_late_ms := waiter.deadline_ms - margin_ms / 2):
             self._quit_lines(waiter, [])  # or those behind it would run out of time in their turn
             return Sleep(waiter.deadline_ms)
@@ -166,8 +166,10 @@ class WaitingRoom:
             raise RuntimeError("this waiter was not told to ask: call next_step() first")
         self._round_trip_ms = now_ms - waiter.asked_ms
         self._end_try(waiter)
+        for _, line, _ in waiter.needs:
+            line.outage_retry_ms = None
         if result.success:
-            self._own_grants.charge(waiter.limits, now_ms=now_ms)
+            self._record(waiter.limits, now_ms)
             for _, line, tokens in waiter.needs:
                 if line.users > 1:  # else the line ends here, and the reply need not be read
                     line.on_reply(result, tokens, 1, now_ms)
@@ -183,6 +185,25 @@ class WaitingRoom:
         else:
             waiter.rests_until_ms = now_ms + _UNEXPLAINED_DENIAL_PAUSE_MS * stretch
 
+    def undecided(self, ticket: int, *, now_ms: float) -> bool:
+        """A waiter's request got no answer. It keeps its place if it has time for another try."""
+        waiter = self._waiters[ticket]
+        if now_ms >= waiter.deadline_ms - self._margin_ms(waiter):
+            self.leave(ticket, no_decision=True)
+            return False
+        self._end_try(waiter)
+        waiter.own_denial = waiter.lines_denial = None
+        if not waiter.needs:
+            waiter.rests_until_ms = now_ms + RETRY_PAUSE_MS
+            return True
+        # The line that most waiters share keeps the most of them in order.
+        line = max((line for _, line, _ in waiter.needs), key=lambda line: line.users)
+        if line.outage_retry_ms is None:
+            self._woken += line.queue
+        line.on_outage(now_ms + RETRY_PAUSE_MS)
+        self._queue(waiter, line, inf)
+        return True
+
     def leave(self, ticket: int, *, no_decision: bool = False) -> None:
         """End a wait, if it hasn't ended. `no_decision` says that its request got no answer."""
         waiter = self._waiters.pop(ticket, None)
@@ -197,7 +218,14 @@ class WaitingRoom:
             if not line.users:
                 del self._lines[key]
             elif no_decision:
-                line.on_silence()
+                line.forget_denial()
+
+    def tokens_returned(self, limits: Iterable[Limit] | None = None) -> None:
+        """Have the waiters for these buckets, or for anything, ask again, as after a refund."""
+        for key in list(self._lines) if limits is None else [each.bucket_id for each in limits]:
+            if line := self._lines.get(key):
+                line.forget_denial()
+                self._woken += line.queue[:1]
 
     def take_woken(self) -> list[int]:
         """The tickets of the waiters whose next step may have changed."""
@@ -208,7 +236,7 @@ class WaitingRoom:
 
     def _reserve(self, limit: Limit) -> None:
         """Give a debt the first place in its bucket's line, if it hasn't got it."""
-        line = self._lines.setdefault(limit.bucket_id, BucketLine(limit, self._own_grants))
+        line = self._lines.setdefault(limit.bucket_id, BucketLine(limit, self._grants))
         if _DEBTS_TICKET not in line.queue[:1]:
             line.users += 1
             line.join(_DEBTS_TICKET)
@@ -226,37 +254,44 @@ class WaitingRoom:
     def _note_payment(self, payment: Limit, result: RateLimitResult, *, now_ms: float) -> float:
         """Learn from the reply to a debt that has its place. Returns when to expect more tokens."""
         if result.success:
-            self._own_grants.charge([payment], now_ms=now_ms)
+            self._record([payment], now_ms)
         line = self._lines[payment.bucket_id]
         line.on_reply(result, payment.tokens_requested, 1, now_ms)
         return line.next_try_ms(1, now_ms)
 
     # The lines
 
-    def _need(self, waiter: _Waiter, key: _Key, line: Line, tokens: int) -> None:
+    def _record(self, limits: Sequence[Limit], now_ms: float) -> None:
+        own = self._own_grants
+        if self._grants is own and own.enter(limits, asked_ms=now_ms, now_ms=now_ms):
+            own.catch_up(now_ms)
+
+    def _need(self, waiter: _RoomWaiter, key: _Key, line: Line, tokens: int) -> None:
         self._lines[key] = line
         line.users += 1
         waiter.needs.append((key, line, tokens))
 
-    def _longest_hold(self, waiter: _Waiter, now_ms: float) -> tuple[Line | None, float, bool]:
+    def _longest_hold(self, waiter: _RoomWaiter, now_ms: float) -> tuple[Line | None, float, bool]:
         """The line that holds a waiter longest, when it may try, and whether others go first."""
         holder, try_ms, is_blocked = None, -inf, False
         for _, line, tokens in waiter.needs:
             line_ms = line.next_try_ms(tokens, now_ms)
+            if line.outage_retry_ms is not None:
+                line_ms = line.outage_retry_ms
             blocks = line.has_earlier(waiter.ticket) or line.is_crowded(tokens, now_ms)
             is_blocked |= blocks
             if (blocks or line_ms > now_ms) and (holder is None or line_ms > try_ms):
                 holder, try_ms = line, line_ms
         return holder, max(try_ms, waiter.rests_until_ms), is_blocked
 
-    def _margin_ms(self, waiter: _Waiter) -> float:
+    def _margin_ms(self, waiter: _RoomWaiter) -> float:
         """How long before the deadline the last try is: one cut short may be charged in vain."""
         round_trip_ms = min(self._round_trip_ms, waiter.horizon_ms)
         return max(
             min(waiter.horizon_ms, waiter.timeout_ms / 4), _LAST_TRY_ROUND_TRIPS * round_trip_ms
         )
 
-    def _ask(self, waiter: _Waiter, now_ms: float) -> Ask:
+    def _ask(self, waiter: _RoomWaiter, now_ms: float) -> Ask:
         if waiter.queued_in:
             self._quit_lines(waiter, [])
         waiter.asked_ms = now_ms
@@ -266,13 +301,13 @@ class WaitingRoom:
             return _ASK_WITHOUT_TIMEOUT
         return Ask(max(waiter.deadline_ms - now_ms, 0.001))
 
-    def _end_try(self, waiter: _Waiter) -> None:
+    def _end_try(self, waiter: _RoomWaiter) -> None:
         waiter.asked_ms = None
         for _, line, tokens in waiter.needs:
             line.end_try(tokens)
             self._woken += line.queue[:1]
 
-    def _queue(self, waiter: _Waiter, holder: Line | None, wait_ms: float) -> None:
+    def _queue(self, waiter: _RoomWaiter, holder: Line | None, wait_ms: float) -> None:
         if holder is None:
             self._quit_lines(waiter, [])
             return
@@ -284,7 +319,7 @@ class WaitingRoom:
         kept = [line for line in waiter.queued_in if keeps_places and wait_ms <= line.window_ms]
         self._quit_lines(waiter, [holder, *kept])
 
-    def _quit_lines(self, waiter: _Waiter, but: list[Line]) -> None:
+    def _quit_lines(self, waiter: _RoomWaiter, but: list[Line]) -> None:
         for line in waiter.queued_in:
             if line not in but:
                 was_first = not line.has_earlier(waiter.ticket)
@@ -294,18 +329,13 @@ class WaitingRoom:
         waiter.queued_in = [line for line in waiter.queued_in if line in but]
 
 
-def _costs_by_bucket(limits: Sequence[Limit]) -> dict[bytes, tuple[Limit, int]]:
-    """Entries for one bucket add up. A cost of 0 only reads, and needs no line."""
-    costs: dict[bytes, tuple[Limit, int]] = {}
-    for limit in limits:
-        tokens = limit.tokens_requested
-        if limit.bucket_id in costs:
-            tokens += costs[limit.bucket_id][1]
+def _costs_by_bucket(limits: Sequence[Limit]) -> dict[bytes, Amount]:
+    """A cost of 0 only reads, and needs no line."""
+    costs = {key: amount for key, amount in amounts_of(limits, "acquire").items() if amount[1]}
+    for limit, tokens in costs.values():
         if tokens > limit.rate_limit:
-            raise ValueError(
+            raise BadValue(
                 f"a cost of {tokens * limit.unit} is above the limit of {limit!r}, so no wait can "
                 "end in a grant: lower the cost or raise the rate"
             )
-        if tokens:
-            costs[limit.bucket_id] = limit, tokens
     return costs

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._decision import Decision
+from ..decision import Decision
 
 
 @dataclass(frozen=True, slots=True)

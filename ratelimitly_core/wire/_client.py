@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from struct import error as StructError
 from typing import Any
 
-from .._checks import U16_MAX, require_bytes, require_int, text_or_bytes
 from .._values import (
     Entries,
     GuardResult,
@@ -14,6 +13,15 @@ from .._values import (
     ResourceResult,
     ServiceLatencyReport,
     lazy_result,
+)
+from ..checks import (
+    U16_MAX,
+    BadType,
+    BadValue,
+    RequestTooLarge,
+    require_bytes,
+    require_int,
+    text_or_bytes,
 )
 from ..limits import Guard, Limit
 from ._layout import (
@@ -121,9 +129,7 @@ def _field(item: object, name: str, argument: str) -> object:
     try:
         return getattr(item, name)
     except AttributeError:
-        raise TypeError(
-            f"{argument} can't hold a {type(item).__name__}: it has no {name}"
-        ) from None
+        raise BadType(f"{argument} can't hold a {type(item).__name__}: it has no {name}") from None
 
 
 def _check_resource(resource: object, window_size_ms_max: int) -> bytes:
@@ -132,7 +138,7 @@ def _check_resource(resource: object, window_size_ms_max: int) -> bytes:
     require_int("rate_limit", _field(resource, "rate_limit", "resources"), 0)
     require_int("tokens_requested", _field(resource, "tokens_requested", "resources"), 0, U16_MAX)
     if window > window_size_ms_max:
-        raise ValueError(
+        raise BadValue(
             f"window_size_ms must be at most {window_size_ms_max:,}, the key's "
             f"rate_window_size_ms_max, not {window:,}: shorten the window"
         )
@@ -172,8 +178,8 @@ def _encode_label(label: object, room: int) -> bytes:
     return LABEL_START.pack(LABEL_TYPE, LABEL_START.size + len(padded), len(text)) + padded
 
 
-def _too_large(kind: str, room: int) -> ValueError:
-    return ValueError(
+def _too_large(kind: str, room: int) -> RequestTooLarge:
+    return RequestTooLarge(
         f"the {kind} doesn't fit one datagram, which has {room - _START_SIZE:,} bytes for "
         f"resources ({_RESOURCE_SIZE} each), guards ({_GUARD_SIZE}), reports ({REPORT.size}) "
         "and the label: send fewer at once"

@@ -161,3 +161,7 @@ def envelope_for(auth_info: AuthKeyInfo) -> Envelope:
     if not isinstance(auth_info, AuthKeyInfo):
         raise TypeError("auth_info must be an AuthKeyInfo: call parse_auth_key on the key")
     return {"aes": _AesEnvelope, "cookie": _CookieEnvelope}[auth_info.auth_type](auth_info.secret)
+
+
+def overhead_for(auth_info: AuthKeyInfo) -> int:
+    return (_AesEnvelope if auth_info.auth_type == "aes" else _CookieEnvelope).overhead

@@ -20,14 +20,14 @@ from ._layout import (
 
 
 @dataclass(slots=True)
-class Request:
+class DecodedRequest:
     dedup_ttl_ms: int
     guards: list[LatencyGuard]
     resources: list[ResourceRequest]
     label: bytes
 
 
-def decode_pdu(pdu: bytes) -> Request | list[ServiceLatencyReport]:
+def decode_pdu(pdu: bytes) -> DecodedRequest | list[ServiceLatencyReport]:
     """Read what a client sent, or raise `BadDatagram`."""
     if len(pdu) < PDU_START.size:
         raise BadDatagram(DropReason.MALFORMED)
@@ -48,7 +48,7 @@ def decode_pdu(pdu: bytes) -> Request | list[ServiceLatencyReport]:
     label_at = resources_at + resource_count * RESOURCE.size
     if label_at > len(body):
         raise BadDatagram(DropReason.MALFORMED)
-    return Request(
+    return DecodedRequest(
         dedup_ttl_ms,
         [
             LatencyGuard(tracker_id, threshold_ms, *settings)

@@ -102,7 +102,7 @@ async def test_many_waiters_with_a_timeout_fail_one_way_at_the_deadline():
                 nursery.start_soon(wait)
         assert ends == [pytest.approx(started + 2, abs=0.001)] * 50
         assert client.simulation.requests_sent <= 53
-        assert client._link()._lobby.hall.room.is_empty
+        assert client._store().queue.room.is_empty
 
 
 @in_virtual_time

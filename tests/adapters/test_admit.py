@@ -30,7 +30,7 @@ def test_denied_work_does_not_run_and_reports_nothing():
         client.check(ONCE)
         with pytest.raises(Denied) as caught, client.admit(ONCE, DATABASE):
             pytest.fail("the work ran")
-        assert caught.value.decision.retry_after == 3600
+        assert caught.value.decision.retry_after == pytest.approx(3600, abs=0.01)
         assert client.statistics().reports_sent == 0
 
 

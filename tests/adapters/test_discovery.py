@@ -15,7 +15,7 @@ import dns.resolver
 import pytest
 
 from ratelimitly import NoServers
-from ratelimitly._io import dns as _dns
+from ratelimitly._stores.service import dns as _dns
 from ratelimitly.blocking import Client
 from ratelimitly.cli._examination import _discover
 from ratelimitly.discovery import ServerEndpoint, discover_server_endpoints, server_id_from_target
@@ -492,7 +492,7 @@ def leave_a_target_hanging(runtime, patched):
 
     import gevent
 
-    from ratelimitly._io import dns
+    from ratelimitly._stores.service import dns
     from ratelimitly.local import new_auth_key
 
     logging.disable()
@@ -522,7 +522,7 @@ def exit_while_the_system_hangs(port):
 
     import dns.resolver
 
-    from ratelimitly._io.dns import look_up
+    from ratelimitly._stores.service.dns import look_up
 
     def configure(resolver, *arguments):
         resolver.nameservers, resolver.port = ["127.0.0.1"], port

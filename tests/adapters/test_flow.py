@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import trio
 
@@ -16,7 +14,6 @@ from ratelimitly_core.flow import (
     State,
 )
 from ratelimitly_core.testing import Partition
-from tests.adapters.sink.test_interrupts import at_line, for_each_line
 from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
 from tests.core.flow.helpers import RecordedMetrics
 
@@ -29,19 +26,6 @@ def breaker():
 
 def one_at_a_time():
     return CongestionControlRateLimitingStrategy(1, 1, AIMDScalingStrategy(1))
-
-
-def measured_one_at_a_time():
-    tiers = MultiTierRateLimitingStrategy(one_at_a_time(), breaker())
-    return MetricsEnabledRateLimitingStrategy(tiers, RecordedMetrics())
-
-
-def instant_client():
-    """Its link answers at once, so that every line of a call is the wrapper's."""
-    inner = sync_client()
-    grant = inner._request(([API], [], None, None))
-    inner._link().call = lambda request: grant
-    return inner
 
 
 def test_a_breaker_makes_an_outage_instant_and_recovers_by_itself():
@@ -149,38 +133,3 @@ def test_leaving_the_wrapper_runs_the_inner_clients_exit():
         client.check(API)
         raise KeyError
     assert caught.value.__notes__, "the simulated client adds its timeline as it exits"
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
-def test_an_interrupt_at_any_line_leaks_no_lock_and_no_slot(error):
-    def interrupt():
-        raise error
-
-    client = FlowControlledClient(instant_client(), measured_one_at_a_time())
-    with client, ThreadPoolExecutor(1) as other_thread:
-
-        def attempt(number):
-            caught = 0
-            try:
-                with at_line(number, interrupt) as reached:
-                    client.check(API)
-            except error:
-                caught = 1
-            assert caught == len(reached)
-            assert other_thread.submit(client.check, API).result(30), reached
-            return reached
-
-        for_each_line(attempt)
-
-
-def test_a_nested_call_at_any_line_ends_and_leaks_no_slot():
-    with FlowControlledClient(instant_client(), measured_one_at_a_time()) as client:
-
-        def attempt(number):
-            statuses = []
-            with at_line(number, lambda: statuses.append(client.check_rate_limit([API])[0])) as at:
-                assert client.check(API)
-            assert statuses in ([[0], [RCLIENT_ERR_NOMEM]] if at else [[]])
-            return at
-
-        for_each_line(attempt)

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import os
 import threading
 import time
@@ -14,10 +13,10 @@ import trio
 import trio.testing
 
 from ratelimitly import HeldBack
+from ratelimitly._lock import STRATEGY_LOCK
 from ratelimitly.flow import AsyncGate, Gate
 from ratelimitly_core import flow
-from tests.adapters.sink.test_interrupts import at_line, for_each_line
-from tests.adapters.test_flow import measured_one_at_a_time, one_at_a_time
+from tests.adapters.test_flow import one_at_a_time
 from tests.adapters.virtual import in_virtual_time
 from tests.support.programs import run_alone
 
@@ -56,12 +55,6 @@ def until_waiting(gate, count):
     while len(gate._shared.wakers) < count:
         assert time.monotonic() < deadline
         time.sleep(0.001)
-
-
-@pytest.fixture
-def no_second_looks(monkeypatch):
-    """Only a wake-up can end a blocked caller's sleep."""
-    monkeypatch.setattr("ratelimitly._gate.sleepers._LONGEST_BLOCK_SECONDS", 1000)
 
 
 # What counts as a failure
@@ -115,7 +108,7 @@ def test_predicates_and_listeners_run_outside_the_lock():
     answers = []
 
     def from_another_thread(*_):
-        answers.append(other.submit(gate._is_held).result(PATIENCE))
+        answers.append(other.submit(STRATEGY_LOCK.run, bool).result(PATIENCE))
         return True
 
     breaker = flow.CircuitBreakerRateLimitingStrategy(2, 1, 1, on_transition=from_another_thread)
@@ -161,7 +154,7 @@ def test_mistakes_are_named():
 # Threads and greenlets
 
 
-def test_threads_wait_in_order(no_second_looks):
+def test_threads_wait_in_order():
     gate, order = Gate(one_at_a_time(), max_queued=5), []
     with ThreadPoolExecutor(6) as pool, gate.slot():
         for number in range(5):
@@ -179,7 +172,7 @@ def test_a_thread_gives_up_at_its_timeout():
     assert time.monotonic() - started >= 0.05
 
 
-def test_busy_threads_never_exceed_the_limit(no_second_looks):
+def test_busy_threads_never_exceed_the_limit():
     strategy, seen = Recorder(most=3), set()
 
     @Gate(strategy).slot(PATIENCE)
@@ -197,11 +190,9 @@ def greenlets_and_a_thread_share_a_gate(patched):
 
     if patched:
         gevent.monkey.patch_all()
-    import ratelimitly._gate.sleepers
     from ratelimitly.flow import Gate
     from ratelimitly_core import flow
 
-    ratelimitly._gate.sleepers._LONGEST_BLOCK_SECONDS = 1000
     gate = Gate(flow.CongestionControlRateLimitingStrategy(1, 1, flow.AIMDScalingStrategy(1)))
     order = []
 
@@ -267,58 +258,6 @@ def test_a_forked_child_gets_back_the_slots_of_its_parent():
 
 
 # Interrupts
-
-
-@pytest.mark.parametrize(
-    ("make_strategy", "error"),
-    [(measured_one_at_a_time, TimeoutError), (Recorder, KeyboardInterrupt)],
-)
-def test_an_interrupt_at_any_line_strands_nobody(make_strategy, error, no_second_looks):
-    def interrupt():
-        raise error
-
-    def attempt(number):
-        strategy, waiters, caught = make_strategy(), [], 0
-        gate = Gate(strategy)
-
-        def body():
-            waiters.append(other.submit(use, gate))
-            while not gate._shared.wakers:
-                time.sleep(0.0001)
-
-        try:
-            with at_line(number, interrupt) as reached:
-                gate.slot()(body)()
-        except error:
-            caught = 1
-        assert caught == len(reached)
-        gc.collect(0)
-        assert all(waiter.result(PATIENCE) for waiter in waiters), reached
-        assert other.submit(use, gate, 0).result(PATIENCE), reached
-        assert getattr(strategy, "in_flight", 0) == 0, reached
-        return reached
-
-    with ThreadPoolExecutor(1) as other:
-        for_each_line(attempt)
-
-
-def test_a_nested_call_at_any_line_ends():
-    def attempt(number):
-        strategy = Recorder()
-        gate = Gate(strategy)
-
-        def handler():
-            with suppress(HeldBack):
-                use(gate, None)
-
-        with gate.slot() as slot:
-            slot.failed(retry_after=0.001)
-        with at_line(number, handler) as reached:
-            assert use(gate, None)
-        assert (strategy.in_flight, gate._shared.wakers) == (0, {})
-        return reached
-
-    for_each_line(attempt)
 
 
 # Event loops

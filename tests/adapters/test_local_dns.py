@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimitly._io.dns import LookupFailed, look_up
+from ratelimitly._stores.service.dns import LookupFailed, look_up
 from ratelimitly.local import LocalCluster
 from ratelimitly.local._responder import answer
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit, TimedOut
+from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit
 from ratelimitly.blocking import Client
 from ratelimitly.local import memory
 from ratelimitly.web import Judge
@@ -311,8 +311,8 @@ def fork_and_count():
     print(client.check(orders).limits[0].used, client.statistics().requests)
 
 
-def test_a_forked_child_has_an_empty_store_of_its_own():
-    assert run_alone(fork_and_count).splitlines() == ["1 1", "4 2"]
+def test_a_forked_child_has_a_copy_of_the_counts():
+    assert run_alone(fork_and_count).splitlines() == ["4 1", "4 2"]
 
 
 def test_an_asyncio_client_keeps_its_counters_from_loop_to_loop(client):

@@ -93,7 +93,7 @@ def test_an_async_clients_timeouts_replays_and_cancellations(cluster, collector)
 
 def test_a_client_that_is_out_of_descriptors_is_counted(cluster, collector, monkeypatch):
     def fail():
-        raise OSError("Too many open files")
+        raise OSError(24, "Too many open files")
 
     monkeypatch.setattr("socket.socketpair", fail)
     with new_client(cluster) as client:

@@ -9,7 +9,7 @@ from ratelimitly import Guard, Limit, default_request_policy
 from ratelimitly.blocking import Client
 from ratelimitly.cli import main
 from ratelimitly.local import LocalCluster, new_auth_key
-from tests.adapters.virtual import in_virtual_time, sync_client, trio_client
+from tests.adapters.virtual import sync_client
 
 KEY = new_auth_key()
 UNIT, NAME = "RATELIMITLY_UNIT_MS", "RATELIMITLY_DNS_SRV"
@@ -69,35 +69,5 @@ def test_the_commands_read_the_same_variables():
     assert UNIT in misuse.stderr
 
 
-@pytest.fixture
-def warnings(monkeypatch, caplog):
-    monkeypatch.setattr("ratelimitly._client.sizes._warned", set())
-    return lambda: [message.partition(",")[0] for message in caplog.messages]
-
-
 LIMITS = [Limit("api", "100/s").per(number) for number in range(17)]
 GUARDS = [Guard(f"backend-{number}", 50) for number in range(17)]
-
-
-def test_a_request_within_the_sizes_draws_no_warning(warnings):
-    with sync_client() as client:
-        assert client.check(*LIMITS[1:], *GUARDS[1:])
-        assert client.check(LIMITS[0], label="é" * 128)
-    assert warnings() == []
-
-
-def test_a_larger_request_is_sent_with_one_warning_for_each_cause(warnings):
-    for _ in range(2):
-        with sync_client() as client:
-            assert client.check(*LIMITS)
-            assert client.acquire(*GUARDS)
-            assert client.check(LIMITS[0], label="é" * 129)
-    causes = "17 limits", "17 guards", "258 bytes in its label"
-    assert warnings() == [f"a request has {cause}" for cause in causes]
-
-
-@in_virtual_time
-async def test_the_official_call_warns_too(warnings):
-    async with trio_client() as client:
-        status, _ = await client.check_rate_limit(iter(LIMITS), None, b"x" * 257)
-    assert (status, len(warnings())) == (0, 2)

@@ -1,14 +1,10 @@
-import asyncio
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratelimitly import AsyncClient, Guard, HeldBack, Limit, SyncClient, TimedOut
+from ratelimitly import Guard, HeldBack, Limit, TimedOut
 from ratelimitly.flow import FlowControlledClient
-from ratelimitly_core import Decision
 from ratelimitly_core.flow import CircuitBreakerRateLimitingStrategy
-from ratelimitly_core.ledger import Ledger
 from ratelimitly_core.testing import Partition
 from tests.adapters.virtual import sync_client
 
@@ -48,18 +44,3 @@ def test_a_silent_peek_is_no_decision_and_counts_against_a_wrappers_breaker():
             client.peek(LOGINS)
         with pytest.raises(HeldBack):
             client.peek(LOGINS)
-
-
-def test_a_fake_without_peek_gets_one_that_uses_its_check():
-    ledger = Ledger(1)
-
-    class Fake(SyncClient):
-        def check(self, *limits, label=None, timeout=None):
-            return Decision(ledger.decide(limits, now_ms=0), limits)
-
-    class AsyncFake(AsyncClient):
-        async def check(self, *limits, label=None, timeout=None):
-            return Fake().check(*limits)
-
-    for peek in (Fake().peek, lambda limit: asyncio.run(AsyncFake().peek(limit))):
-        assert [bool(peek(LOGINS.cost(cost))) for cost in (5, 5, 6)] == [True, True, False]

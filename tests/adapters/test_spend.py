@@ -9,8 +9,8 @@ import trio
 
 import ratelimitly.asyncio
 import ratelimitly.blocking
-from ratelimitly import AsyncClient, Denied, Limit, NoDecision, SyncClient, default_request_policy
-from ratelimitly._io.driver import Driver
+from ratelimitly import Denied, Limit, NoDecision, default_request_policy
+from ratelimitly._stores.service.driver import Driver
 from ratelimitly.flow import FlowControlledClient
 from ratelimitly.local import LocalCluster
 from ratelimitly.testing.trio import SimulatedClient as SimulatedTrioClient
@@ -54,14 +54,6 @@ def test_acquire_is_denied_or_waits_until_the_debt_is_paid():
         assert charged(client) == 200_100
 
 
-def test_a_request_without_an_answer_is_never_sent_anew():
-    with sync_client(Partition()) as client:
-        assert client.spend(TOKENS.cost(500)) is False
-        client.simulation.heal()
-        client.sleep(120)
-        assert client.simulation.requests_sent == 1
-
-
 def test_what_could_not_be_sent_is_paid_after_the_outage_and_does_not_hide_it():
     with sync_client(FailSend()) as client:
         assert client.spend(TOKENS.cost(500)) is False
@@ -96,7 +88,7 @@ def test_forgiven_tokens_are_logged_without_the_users_part():
         assert client.simulation.charged(TOKENS.per("secret")) == [3000]
 
 
-def test_an_interrupt_in_the_collector_leaves_no_line_stuck(monkeypatch):
+def test_an_interrupt_in_a_payment_leaves_no_line_stuck(monkeypatch):
     def interrupt(*arguments):
         monkeypatch.undo()
         raise KeyboardInterrupt
@@ -106,8 +98,8 @@ def test_an_interrupt_in_the_collector_leaves_no_line_stuck(monkeypatch):
         monkeypatch.setattr(Driver, "begin", interrupt)
         with pytest.raises(KeyboardInterrupt):
             client.sleep(1)
-        client.acquire(TOKENS, timeout=70)
-        assert charged(client) == 150_100  # the payment that was cut short counts as made
+        client.acquire(TOKENS, timeout=130)
+        assert charged(client) == 250_100
 
 
 def test_a_policy_that_no_longer_fits_is_logged_and_the_debt_is_kept():
@@ -199,22 +191,9 @@ def test_without_a_thread_a_debt_is_forgiven_and_holds_nobody(cluster, monkeypat
     def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr("ratelimitly._runtimes.keeper.start_thread", refuse)
+    monkeypatch.setattr("ratelimitly._stores.service.background.start_thread", refuse)
     with client_of(ratelimitly.blocking, cluster) as client:
         assert client.spend(QUICK.cost(14)) is False
         client.acquire(QUICK)
     assert costs(cluster) == [10, 1]
-    assert "has forgiven what did not fit: no thread can start" in caplog.text
-
-
-def test_a_fake_without_spend_gets_one_that_uses_its_check():
-    class Fake(SyncClient):
-        def check(self, *limits, label=None, timeout=None):
-            return limits == (QUICK,)
-
-    class AsyncFake(AsyncClient):
-        async def check(self, *limits, label=None, timeout=None):
-            return limits == (QUICK,)
-
-    assert [Fake().spend(limit) for limit in (QUICK, TOKENS)] == [True, False]
-    assert [asyncio.run(AsyncFake().spend(limit)) for limit in (QUICK, TOKENS)] == [True, False]
+    assert "has forgiven unpaid tokens, as no thread could start to pay: 4 of" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 
 from ratelimitly import Limit
 from ratelimitly.testing import SimulatedClient
-from ratelimitly_core._checks import require_number
+from ratelimitly_core.checks import require_number
 
 API = Limit("api", "5/minute")
 

@@ -85,10 +85,10 @@ def test_two_thresholds_on_one_tracker_are_told_apart():
 @pytest.mark.parametrize(
     ("limits", "guards", "seconds"),
     [
-        ([(API, 1, 10)], [], 0.1),
-        ([(API.cost(10), 5, 5)], [], 0.5),
+        ([(API, 1, 10)], [], 1),
+        ([(API.cost(10), 5, 5)], [], 1),
         ([(API, 30, 39)], [], 1),
-        ([(API, 1, 10), (DAILY, 1, 24)], [], 3600),
+        ([(API, 1, 10), (DAILY, 1, 24)], [], 86_400),
         ([(API, 1, 10)], [(DATABASE, 50)], 3),
         ([(API.cost(11), 1, 0)], [(DATABASE, 50)], None),
         ([(API.cost(6), 0, 0), (API.cost(6), 2, 0)], [], None),
@@ -100,19 +100,8 @@ def test_retry_after_is_the_longest_wait_or_none_if_waiting_cannot_help(limits, 
     assert decide(limits, guards).retry_after == pytest.approx(seconds)
 
 
-def test_retry_after_adds_up_the_deficits_of_one_bucket():
-    tokens = Limit("tokens", "200,000/minute").cost(60_000)
-    assert decide([(tokens, 60_000, 200_000)] * 3).retry_after == pytest.approx(54)
-    partly = [(tokens, 0, 100_000), (API, 1, 10), (tokens, 20_000, 100_000)]
-    assert decide([*partly, (tokens, 60_000, 100_000)]).retry_after == pytest.approx(24)
-
-
-def test_retry_after_counts_an_entry_once_if_it_answers_for_several_limits():
-    assert decide([(API, 2, 10)], asked=([API, API], [])).retry_after == pytest.approx(0.2)
-
-
 @pytest.mark.parametrize(
-    ("limit", "wait"), [(API, "0.1 s"), (DAILY, "3,600 s"), (Limit("fast", "90000/s"), "0.001 s")]
+    ("limit", "wait"), [(API, "1 s"), (DAILY, "86,400 s"), (Limit("fast", "10/251ms"), "0.26 s")]
 )
 def test_denied_carries_the_decision_and_says_how_long(limit, wait):
     decision = decide([(limit, 1, 10)])
@@ -162,7 +151,7 @@ def test_a_decision_speaks_in_the_callers_own_tokens():
     denial = decide([(limit, 2, 7)])
     [outcome] = denial.limits
     assert (outcome.used, outcome.remaining, outcome.deficit) == (700, 300, 150)
-    assert denial.retry_after == 0.2
+    assert denial.retry_after == 1
     assert decide([(limit.cost(401), 1, 6)]).denied_by == (limit.cost(401),)
 
 

@@ -101,7 +101,7 @@ def test_a_crowd_expires_a_part_at_a_time_and_is_not_counted_meanwhile():
     ledger.expire(now_ms=1000)
     assert ledger.bucket_count == 1
     ledger.charge([API.per("new", number) for number in range(300)], now_ms=1000)
-    assert ledger.bucket_count == 1 + 256
+    assert ledger.bucket_count == 1 + 300, "what has expired takes nobody's room"
 
 
 @pytest.mark.parametrize("name", ["max_buckets", "max_trackers", "max_samples", "when_full"])

@@ -183,7 +183,7 @@ def test_a_repr_shows_the_unit_and_the_cost_as_given():
         (API, 655_351, r"unit=100\)"),
         (LLM, 6_553_501, r"0 to 6,553,500, .*unit=1000\)"),
         (API, 10**5000, "unit="),
-        (LLM, -5, r"nothing can be refunded, so pass max\(0, cost\)"),
+        (LLM, -5, r"pass the true cost to settle\(\)"),
     ],
     ids=lambda _: "",
 )

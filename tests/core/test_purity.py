@@ -18,11 +18,13 @@ PURE_NAMES = {
     "cryptography.exceptions.InvalidTag",
     "cryptography.hazmat.primitives.ciphers.aead.AESGCM",
     "uuid.UUID",
+    *(f"inspect.{name}" for name in ("isawaitable", "iscoroutine")),
     "inspect",  # to tell a coroutine function from a plain one
+    *("http.HTTPStatus", "string", "urllib.parse.quote", "urllib.parse.urlparse"),
     "warnings",  # the caller's filters decide what becomes of one
 }
 SIMULATORS = ("testing/", "flow/_tester.py", "flow/_destination.py", "flow/_scalers.py")
-SIMULATOR_MODULES = {"gc", "hypothesis"}
+SIMULATOR_MODULES = {"errno", "gc", "hypothesis"}
 IMPURE_CALLS = {"open", "print", "input", "eval", "exec", "__import__", "breakpoint"}
 IMPURE_CALLS |= {"generate_key", "SystemRandom"}
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ratelimitly_core import GuardResult, Limit, ResourceResult, encode_auth_key, parse_auth_key
 from ratelimitly_core._bech32 import decode, encode
 from ratelimitly_core.wire._envelope import envelope_for, read_header
-from ratelimitly_core.wire._server import Request, decode_pdu, encode_reply
+from ratelimitly_core.wire._server import DecodedRequest, decode_pdu, encode_reply
 from tests.core import generated, reference
 from tests.core.engine.rig import OLDEST, Rig
 from tests.core.generated import u32s, unsigned
@@ -57,7 +57,7 @@ def test_requests(resources, guards, label):
     rig = Rig()
     pdu = rig.opened(rig.start(resources, guards, label)).pdu
     raw_label = label.encode() if isinstance(label, str) else label
-    assert decode_pdu(pdu) == Request(60, guards, resources, raw_label)
+    assert decode_pdu(pdu) == DecodedRequest(60, guards, resources, raw_label)
 
 
 @given(st.lists(generated.samples, min_size=1, max_size=34))

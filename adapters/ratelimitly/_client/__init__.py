@@ -1,1 +1,1 @@
-"""The methods that applications call, written once for sync and once for async."""
+"""The methods that applications call, the life cycle, and the two runners of steps."""

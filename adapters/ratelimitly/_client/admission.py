@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Self, TypeVar
 
 from ratelimitly_core import Decision, Denied, Guard, Limit
+from ratelimitly_core.arguments import split
 
-from .base import split
-from .decorating import is_async, refuse_generator
+from .._decorating import is_async, refuse_generator
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -35,7 +35,6 @@ class _Block:
         self._timeout = timeout
         self._wait = wait
         self._used = False
-        self._now_ms: Callable[[], float] = float
         self._started_ms = 0.0
 
     def _copy(self) -> Self:
@@ -53,7 +52,7 @@ class _Block:
     def _start(self, decision: Decision) -> Decision:
         if not decision:
             raise Denied(decision)
-        self._now_ms = self._client._link().now_ms
+        self._now_ms: Callable[[], float] = self._client._store().now_ms
         self._started_ms = self._now_ms()
         return decision
 

@@ -1,51 +1,62 @@
-"""What the sync and async clients share: construction, settings, and reading arguments."""
+"""What the sync and async clients share: construction, settings, and every method's steps."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
-from itertools import islice
-from math import inf
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 from ratelimitly_core import (
     RCLIENT_ERR_CONFIG,
     RCLIENT_ERR_PROTOCOL,
+    RCLIENT_OK,
     AuthKeyInfo,
-    Complete,
     Decision,
-    Engine,
     Guard,
+    HeldBack,
     InvalidKey,
     Limit,
+    NoDecision,
+    RateLimitResult,
     RequestPolicy,
+    ServiceLatencyReport,
     Statistics,
-    parse_auth_key,
 )
-from ratelimitly_core._checks import require_number
-from ratelimitly_core.engine import is_interrupt
+from ratelimitly_core.arguments import (
+    Amount,
+    Query,
+    amounts_of,
+    read_official_query,
+    read_official_reports,
+    read_query,
+)
+from ratelimitly_core.checks import BadArgument, require_number
 from ratelimitly_core.ledger import samples_for_work
+from ratelimitly_core.no_decision import OnNoDecision, require_choice
+from ratelimitly_core.settling import Spent, settle
+from ratelimitly_core.steps import Steps
+from ratelimitly_core.waiting.acquire import AcquireCall
 
-from .._environment import KEY_VARIABLE, MEMORY, names_memory
-from .._io.calls import Report, Request
-from .._io.life_cycle import Session
-from .._io.links import Link
-from .._io.lobby import Visit
-from .._io.settings import Resolver, Settings, Sources
-from .._io.sockets import SocketFactory
-from .interceptors import Interceptor, Passage, Purpose
+from .._environment import KEY_VARIABLE, MEMORY
+from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, Runtime
+from .._stores.base import Store
+from .._stores.choice import choose_store
+from .._stores.settings import FindServers, Settings, SocketFactory, Sources
+from .interceptors import InterceptedCall, Interceptor, Purpose
+from .life_cycle import Session
 
-_Link = TypeVar("_Link", bound=Link)
-_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
-_MORE_THAN_A_DATAGRAM_HOLDS = 100
+Items = Sequence[Limit | Guard]
+OfficialAnswer = tuple[int, RateLimitResult | None]
 
 
-class BaseClient(Generic[_Link]):
+class BaseClient:
     """A session, seen through some interceptors. A wrapper shares the session of `inner`."""
 
-    def __init__(self, session: Session, inner: BaseClient[_Link] | None = None) -> None:
+    def __init__(self, session: Session, inner: BaseClient | None = None) -> None:
         self._session = session
         self._inner = inner
         self._interceptors: tuple[Interceptor, ...] = ()
@@ -78,7 +89,7 @@ class BaseClient(Generic[_Link]):
 
     def close(self) -> None:
         """Close at once, from any thread. Calls that are waiting end without a decision."""
-        self._session.abort()
+        self._session.close()
 
     def __repr__(self) -> str:
         if not hasattr(self, "_session"):  # among a failed constructor's locals
@@ -87,48 +98,133 @@ class BaseClient(Generic[_Link]):
         state = " closed" if self._session.closed else ""
         return f"<{kind.__module__}.{kind.__name__} {self.dns_srv!r}{state}>"
 
-    def _new_link(self, settings: Settings, engine: Engine) -> _Link:
+    def _new_runtime(self) -> Runtime:
         assert self._inner is not None
-        return self._inner._new_link(settings, engine)
+        return self._inner._new_runtime()
 
-    def _link(self) -> _Link:
+    def _store(self) -> Store:
         binding = self._session.binding
-        link: _Link | None = binding.link
-        if link is None or binding.pid != os.getpid() or not link.is_current():
-            link = self._session.bind(self._new_link)
-        return link
+        store = binding.store
+        if store is None or binding.pid != os.getpid() or not store.is_current():
+            store = self._session.bind(self._new_runtime)
+        return store
+
+    def _take(self, query: Query) -> Any:
+        """A request through the interceptors, for a runner to call."""
+        raise NotImplementedError
+
+    # For the integrations
+
+    def _now_ms(self) -> float:
+        return self._store().now_ms()
+
+    def _pause(self, seconds: float) -> Any:
+        """Sleep by this client's clock, perhaps for less. For a runner to call."""
+        runtime = self._store().runtime
+        return _sleep(runtime, runtime.new_signal(), seconds)
+
+    def _report_work(self, guards: Iterable[Guard], latency_ms: float, failed: bool) -> None:
+        if samples := samples_for_work(guards, latency_ms, failed=failed):
+            # The work's outcome must stand, even if the client is now in use on another loop.
+            store = self._session.notice_fork().store
+            if store is not None and store.is_current():
+                store.post_report(samples)
+
+    # The methods
+
+    def _check(self, take: Callable[[Query], Any], query: Query) -> Steps[Decision]:
+        return self._intercept(_one_step(partial(take, query)), query, "decide")
+
+    def _peek(self, items: Items, label: str | None, timeout: float | None) -> Steps[Decision]:
+        query = read_query(items, label, timeout, self.auth_info)
+        return self._intercept(self._store().peek(query), query, "peek")
+
+    def _acquire(
+        self, items: Items, label: str | None, timeout: float | None, on_no_decision: OnNoDecision
+    ) -> Steps[Decision]:
+        require_choice(on_no_decision, ("fail", "wait"))
+        limits, guards, _, _ = read_query(items, label, None, self.auth_info)
+        if timeout is not None:
+            timeout = require_number("timeout", timeout, zero_allowed=True) * 1000
+        store = self._store()
+        runtime, queue, caller = store.runtime, store.queue, store.runtime.current_caller()
+        if timeout == 0:  # it may be denied without asking, but must not starve the loop
+            yield runtime.checkpoint
+        # A signal handler or a finalizer must not wait behind the work that it interrupts.
+        if store.is_nested():
+            queue = store.new_queue(runtime := runtime.new_spare())
+        elif caller in queue.callers:
+            queue = store.new_queue(runtime)
+        query, horizon_ms = (limits, guards, label, timeout), store.settings.horizon_ms()
+        call = AcquireCall(query, on_no_decision, caller, horizon_ms, runtime.now_ms())
+        return (yield from queue.acquire(call, self._take, partial(_sleep, runtime)))
+
+    def _spend(self, amounts: list[Amount]) -> Steps[Spent]:
+        store, amounts = self._store(), [each for each in amounts if each[1]]
+        query = [limit for limit, _ in amounts], (), None, None
+        try:
+            return (yield from self._intercept(store.spend(amounts), query, "spend"))
+        except HeldBack:
+            store.owe(amounts)
+        except NoDecision:
+            pass  # the store has logged it, and owes the tokens
+        return "unpaid"
+
+    def _settle(self, decision: Decision, limits: Sequence[Limit]) -> Steps[bool]:
+        def refund(grant: Decision, amounts: list[Amount]) -> Steps[bool]:
+            return _unless_undecided(self._store().refund(grant, amounts))
+
+        return settle(decision, limits, self._spend, refund)
+
+    def _reset(self, limits: Sequence[Limit]) -> Steps[bool]:
+        buckets = [limit for limit, _ in amounts_of(limits, "reset").values()]
+        if not buckets:
+            raise TypeError("reset() needs the limits whose buckets it is to empty")
+        return _unless_undecided(self._store().reset(buckets))
+
+    def _report(self, guard: Guard, latency_ms: float) -> Steps[bool]:
+        if not isinstance(guard, Guard):
+            raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
+        return (yield from self._report_latency([guard.sample(latency_ms)])) == RCLIENT_OK
+
+    def _check_rate_limit(self, query: Query) -> Steps[OfficialAnswer]:
+        try:
+            decision = yield partial(self._take, read_official_query(query, self.auth_info))
+        except NoDecision as error:
+            return error.status, None
+        return RCLIENT_OK, decision._result
+
+    def _report_latency(self, reports: Iterable[ServiceLatencyReport]) -> Steps[int]:
+        try:
+            yield from self._store().report(read_official_reports(reports, self.auth_info))
+        except NoDecision as error:
+            return error.status
+        except BadArgument as error:
+            return (yield from self._refuse(error))
+        return RCLIENT_OK
+
+    def _refuse(self, error: BadArgument) -> Steps[int]:
+        """The status for arguments that can't be encoded. The cause goes to the log."""
+        store = self._store()
+        yield store.runtime.checkpoint
+        if self._session.closed:
+            return RCLIENT_ERR_CONFIG
+        store.warn("arguments", f"RCLIENT_ERR_PROTOCOL: {error}")
+        return RCLIENT_ERR_PROTOCOL
+
+    def _intercept(self, steps: Steps[_Result], query: Query, purpose: Purpose) -> Steps[_Result]:
+        if not self._interceptors:
+            return steps
+        needs_store = bool(query[0] or query[1]) and not self._session.closed
+        call = InterceptedCall(self._store(), query[0], purpose, needs_store)
+        return call.around(steps, self._all_interceptors())
 
     def _all_interceptors(self) -> tuple[Interceptor, ...]:
         inner = self._inner._all_interceptors() if self._inner else ()
         return self._interceptors + inner
 
-    def _passage(self, link: Link, request: Request, purpose: Purpose) -> Passage:
-        needs_server = bool(request[0] or request[1]) and not self._session.closed
-        return Passage(self._all_interceptors(), link.now_ms, needs_server, request, purpose)
 
-    def _refuse(self, error: Exception) -> int:
-        """The status for arguments that can't be encoded. The cause goes to the log."""
-        if is_interrupt(error):
-            raise error
-        if self._session.closed:
-            return RCLIENT_ERR_CONFIG
-        self._link().warn("arguments", f"RCLIENT_ERR_PROTOCOL: {error}")
-        return RCLIENT_ERR_PROTOCOL
-
-    def _visit(self, limits: list[Limit], guards: list[Guard], timeout: float | None) -> Visit:
-        seconds = inf if timeout is None else require_number("timeout", timeout, zero_allowed=True)
-        return self._link().visit(limits, guards, seconds * 1000)
-
-    def _report_work(self, guards: Iterable[Guard], latency_ms: float, failed: bool) -> None:
-        if samples := samples_for_work(guards, latency_ms, failed=failed):
-            try:
-                self._link().post(Report(samples))
-            except Exception as error:  # the work's outcome must stand, whatever happens here
-                if is_interrupt(error):
-                    raise
-
-
-class OwnClient(BaseClient[_Link]):
+class OwnClient(BaseClient):
     """A client with a session of its own, which is every one but the wrappers."""
 
     def __init__(
@@ -137,7 +233,7 @@ class OwnClient(BaseClient[_Link]):
         dns_srv: str | None = None,
         policy: RequestPolicy | None = None,
         *,
-        resolver: Resolver | None = None,
+        resolver: FindServers | None = None,
         dns_server: str | None = None,
         dns_refresh_interval_ms: float = 300_000,
         dns_wait_ms: float = 2000,
@@ -156,21 +252,16 @@ class OwnClient(BaseClient[_Link]):
                 f"process, use {MEMORY}. For a local cluster and its key, run `ratelimitly serve`."
             )
         try:
-            auth_key = os.environ[KEY_VARIABLE] if auth_key is None else auth_key
-            if in_memory := names_memory(auth_key):
-                from .._memory.store import AUTH_INFO
-
-                auth_info, dns_srv = AUTH_INFO, dns_srv or MEMORY
-            else:
-                auth_info = parse_auth_key(auth_key)
+            store_class, auth_info = choose_store(
+                os.environ[KEY_VARIABLE] if auth_key is None else auth_key
+            )
         finally:
             del auth_key  # out of the reach of tools that print a traceback's locals
         settings = Settings(
             auth_info,
             dns_srv,
             policy,
-            self._sources(auth_info),
-            in_memory=in_memory,
+            self._sources(),
             resolver=resolver,
             dns_server=dns_server,
             socket_factory=socket_factory,
@@ -183,56 +274,25 @@ class OwnClient(BaseClient[_Link]):
             report_delay_ms=report_delay_ms,
             steering=steering,
         )
-        super().__init__(Session(settings))
+        store_class.prepare(settings)
+        super().__init__(Session(settings, store_class))
         # A loop keeps the sockets that it watches alive, so a dropped client must close them.
-        weakref.finalize(self, self._session.abort, later=True).atexit = False
+        weakref.finalize(self, self._session.close, later=True).atexit = False
 
-    def _sources(self, auth_info: AuthKeyInfo) -> Sources:
-        return Sources.real(auth_info)
-
-
-def split(items: Iterable[Limit | Guard]) -> tuple[list[Limit], list[Guard]]:
-    limits = []
-    guards = []
-    for item in items:
-        if isinstance(item, Limit):
-            limits.append(item)
-        elif isinstance(item, Guard):
-            guards.append(item)
-        else:
-            advice = "pass them one by one, or unpack a list with *"
-            if isinstance(item, int | float):
-                advice = "give a timeout as timeout=, and a cost as limit.cost(...)"
-            elif isinstance(item, str):
-                advice = "give a rate as Limit(name, rate), and a user as limit.per(...)"
-            raise TypeError(
-                f"limits must each be a Limit or a Guard, not {type(item).__name__}: {advice}"
-            )
-    return limits, guards
+    def _sources(self) -> Sources:
+        return Sources()
 
 
-def listed(items: Iterable[_Item] | None) -> list[_Item] | None:
-    """Run a caller's iterable before the client's own work begins, and only so far."""
-    if items is None or type(items) is list:
-        return items
-    return list(islice(items or (), _MORE_THAN_A_DATAGRAM_HOLDS))
+def _sleep(runtime: Any, signal: object, seconds: float) -> Any:
+    return runtime.wait(signal, min(seconds + ROUNDING_SECONDS, LONGEST_WAIT_SECONDS))
 
 
-def to_ms(timeout: float) -> float:
-    return require_number("timeout", timeout) * 1000
+def _one_step(step: Callable[[], Any]) -> Steps[Any]:
+    return (yield step)
 
 
-def decision_from(outcome: Complete, limits: list[Limit], guards: list[Guard]) -> Decision:
-    if outcome.result is None:
-        raise outcome.error()
-    return Decision(outcome.result, limits, guards)
-
-
-def report_of(guard: Any, latency_ms: float) -> Report:
-    if not isinstance(guard, Guard):
-        raise TypeError(f"guard must be a Guard, not {type(guard).__name__}")
-    return Report([guard.sample(latency_ms)])
-
-
-def readings_of(limits: list[Limit]) -> list[Limit]:
-    return [limit.cost(0) for limit in limits]
+def _unless_undecided(steps: Steps[bool]) -> Steps[bool]:
+    try:
+        return (yield from steps)
+    except NoDecision:
+        return False

@@ -3,52 +3,59 @@
 Metrics and flow control are both interceptors. A client with none pays for one `if`.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeVar
 
-from ratelimitly_core import Complete
+from ratelimitly_core import HeldBack
+from ratelimitly_core.steps import Steps
 
-from .._io.calls import Request
+from .._stores.base import Store
 
-Outcome = Complete | BaseException
+_Result = TypeVar("_Result")
+
 Purpose = Literal["decide", "peek", "spend"]
 
 
 class Interceptor(Protocol):
-    def before(self, passage: "Passage") -> Complete | None:
-        """Return an outcome to end the request with, or `None` to let it go on."""
+    def before(self, call: "InterceptedCall") -> None:
+        """Raise `HeldBack` to end the call."""
 
-    def after(self, passage: "Passage", outcome: Outcome) -> None:
-        """It follows every `before`, even one that raised. An interrupt can make it repeat."""
+    def after(self, call: "InterceptedCall", outcome: object) -> None:
+        """It follows every `before`, with the result or the exception. It may be repeated."""
 
 
-class Passage:
-    """One request's way in through some interceptors, and out again in reverse."""
+class InterceptedCall:
+    """One call's way in through some interceptors, and out again in reverse."""
 
     def __init__(
-        self,
-        interceptors: Sequence[Interceptor],
-        now_ms: Callable[[], float],
-        needs_server: bool,
-        request: Request,
-        purpose: Purpose,
+        self, store: Store, limits: Sequence[object], purpose: Purpose, needs_store: bool
     ) -> None:
-        self.request = request
+        self.limits = limits
         self.purpose = purpose
-        self.now_ms = now_ms
-        self.started_ms = now_ms()
-        self.needs_server = needs_server
-        self._interceptors = interceptors
+        self.needs_store = needs_store
+        self.now_ms = store.now_ms
+        self.started_ms = store.now_ms()
+        self._checkpoint = store.runtime.checkpoint
         self._entered: list[Interceptor] = []
 
-    def enter(self) -> Complete | None:
-        for interceptor in self._interceptors:
-            self._entered.append(interceptor)
-            if (outcome := interceptor.before(self)) is not None:
-                return outcome
-        return None
+    def around(self, steps: Steps[_Result], interceptors: Sequence[Interceptor]) -> Steps[_Result]:
+        try:
+            self._enter(interceptors)
+            result = yield from steps
+            self._leave(result)
+        except BaseException as error:
+            self._leave(error)
+            if isinstance(error, HeldBack):
+                yield self._checkpoint
+            raise
+        return result
 
-    def leave(self, outcome: Outcome) -> None:
+    def _enter(self, interceptors: Sequence[Interceptor]) -> None:
+        for interceptor in interceptors:
+            self._entered.append(interceptor)
+            interceptor.before(self)
+
+    def _leave(self, outcome: object) -> None:
         while self._entered:
             self._entered[-1].after(self, outcome)
             self._entered.pop()

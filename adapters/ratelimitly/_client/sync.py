@@ -1,89 +1,71 @@
-"""The methods of every sync client. `SyncClient` documents them."""
+"""The methods of every sync client."""
 
 from collections.abc import Iterable
-from os import getpid
-from typing import Self
+from typing import Literal, Self
 
-from ratelimitly_core import Complete, Decision, Guard, Limit, RateLimitResult, ServiceLatencyReport
+from ratelimitly_core import Decision, Guard, Limit, ServiceLatencyReport
+from ratelimitly_core.arguments import Query, amounts_of, listed, read_query
+from ratelimitly_core.checks import BadArgument
 from ratelimitly_core.engine import Guards, Label, Resources
-from ratelimitly_core.waiting import Bill
 
-from .._io.calls import Report, Request, warm_up
-from .._io.links import SyncLink
-from .._io.lobby import Visit
 from .admission import Admission
-from .base import BaseClient, decision_from, listed, readings_of, report_of, split, to_ms
-from .interceptors import Purpose
-from .interfaces import SyncClient
-from .sizes import MAX_ENTRIES, warn_if_oversized
+from .base import BaseClient, OfficialAnswer
+from .runners import run
 
 
-class SyncMethods(BaseClient[SyncLink], SyncClient):
-    def _request(self, request: Request, purpose: Purpose = "decide") -> Complete:
-        """Every request for a decision passes through here."""
-        if request[1] or request[2] or len(request[0] or ()) > MAX_ENTRIES:
-            warn_if_oversized(request)
-        binding = self._session.binding
-        link: SyncLink | None = binding.link
-        if link is None or binding.pid != getpid() or not link.is_current():
-            link = self._link()
-        if not self._interceptors:
-            return link.call(request)
-        passage = self._passage(link, request, purpose)
-        try:
-            outcome = passage.enter() or link.call(request)
-            passage.leave(outcome)
-        except BaseException as error:
-            passage.leave(error)
-            raise
-        return outcome
+class SyncClient(BaseClient):
+    """A client whose calls block. Leaving its `with` block cleanly lets calls in flight finish."""
+
+    def _take(self, query: Query) -> Decision:
+        take = self._store().take
+        return run(self._check(take, query)) if self._interceptors else take(query)
 
     def check(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
     ) -> Decision:
-        rates, guards = split(limits)
-        outcome = self._request((rates, guards, label, None if timeout is None else to_ms(timeout)))
-        return decision_from(outcome, rates, guards)
+        """Ask once, for all the limits and guards or none. Raises `NoDecision` without an answer.
+
+        `timeout`, in seconds, bounds the whole call. `label` tags it in the service's metrics.
+        """
+        return self._take(read_query(limits, label, timeout, self._session.settings.auth_info))
 
     def peek(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
     ) -> Decision:
-        rates, guards = split(limits)
-        timeout_ms = None if timeout is None else to_ms(timeout)
-        outcome = self._request((readings_of(rates), guards, label, timeout_ms), "peek")
-        return decision_from(outcome, rates, guards).supposing(rates)
+        """The decision that `check` would get now. It spends nothing, and so reserves nothing."""
+        return run(self._peek(limits, label, timeout))
 
     def acquire(
-        self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
+        self,
+        *limits: Limit | Guard,
+        label: str | None = None,
+        timeout: float | None = None,
+        on_no_decision: Literal["fail", "wait"] = "fail",
     ) -> Decision:
-        visit = self._visit(*split(limits), timeout)
-        try:
-            return self._ask_in_turn(visit, label)
-        except BaseException:
-            visit.lobby.departed.append(visit)  # first, so that no second signal comes before
-            visit.lobby.tidy()
-            raise
+        """Wait for a grant. Raises `Denied` after `timeout` seconds.
 
-    def _ask_in_turn(self, visit: Visit, label: str | None) -> Decision:
-        while True:
-            while pause := visit.pause():
-                self._link().sleep(*pause)
-            outcome = self._request((visit.limits, visit.guards, label, visit.request_timeout_ms))
-            if visit.is_granted(outcome):
-                return decision_from(outcome, visit.limits, visit.guards)
+        In an outage it raises `NoDecision` at once. With `on_no_decision="wait"` it keeps its
+        place and asks again, and raises that only when its time is up or the client is closed.
+        """
+        return run(self._acquire(limits, label, timeout, on_no_decision))
 
     def spend(self, *limits: Limit) -> bool:
-        bill = Bill(limits)
-        link = self._link()
-        try:
-            self._pay(bill)
-        finally:
-            link.owe(bill.unpaid)
-        return bill.is_paid
+        """Charge for work that is done. What doesn't fit is owed, and paid as tokens return.
 
-    def _pay(self, bill: Bill) -> None:
-        while payment := bill.next_payment():
-            bill.settle(self._request((payment, None, None, None), "spend"))
+        It never raises `Denied` or `NoDecision`. Returns whether all of it fitted at once.
+        """
+        return run(self._spend(list(amounts_of(limits, "spend").values()))) == "charged"
+
+    def settle(self, decision: Decision, /, *limits: Limit) -> bool:
+        """Give a grant's true costs. The difference from the estimate is refunded or spent.
+
+        It never raises `Denied` or `NoDecision`. Returns whether the store now holds those costs.
+        """
+        return run(self._settle(decision, limits))
+
+    def reset(self, *limits: Limit) -> bool:
+        """Empty these buckets. Returns whether it did, which the service never does."""
+        return run(self._reset(limits))
 
     def admit(
         self,
@@ -92,43 +74,46 @@ class SyncMethods(BaseClient[SyncLink], SyncClient):
         timeout: float | None = None,
         wait: bool = False,
     ) -> Admission:
+        """A block or decorator that raises `Denied`, or runs the work and reports its latency.
+
+        It asks as `check` does, or with `wait=True` as `acquire` does.
+        """
         return Admission(self, limits, label, timeout, wait)
 
     def report(self, guard: Guard, latency_ms: float) -> bool:
-        return not self._link().call(report_of(guard, latency_ms)).status
+        """Report one measurement. Returns whether it was sent or batched."""
+        return run(self._report(guard, latency_ms))
 
     def warm_up(self) -> None:
-        outcome = self._link().call(warm_up)
-        if outcome.status:
-            raise outcome.error()
+        """Find the store ahead of the first request. Raises `NoDecision` if it can't."""
+        run(self._store().warm_up())
 
     def check_rate_limit(
         self,
         resources: Resources | None = None,
         guards: Guards | None = None,
         metrics_label: Label = None,
-    ) -> tuple[int, RateLimitResult | None]:
+    ) -> OfficialAnswer:
+        """The official client's call. A result is truthy even for a denial: read `success`."""
         try:
             rates = resources if type(resources) is list else listed(resources)
-            outcome = self._request(
-                (rates, None if guards is None else listed(guards), metrics_label, None)
-            )
-        except (TypeError, ValueError) as error:
-            return self._refuse(error), None
+            query = rates, () if guards is None else listed(guards), metrics_label, None
+            if self._interceptors or (take := self._store().take_official) is None:
+                return run(self._check_rate_limit(query))
+            outcome = take(query)
+        except BadArgument as error:
+            return run(self._refuse(error)), None
         return outcome.status, outcome.result
 
     def report_latency(self, reports: Iterable[ServiceLatencyReport]) -> int:
-        try:
-            return self._link().call(Report(listed(reports))).status
-        except (TypeError, ValueError) as error:
-            return self._refuse(error)
+        """The official client's call. Returns a status code."""
+        return run(self._report_latency(reports))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        try:
-            if error_type is None and self._session.start_draining():
-                self._link().drain()
-        finally:
+        if error_type is None:
+            run(self._session.drain(self._new_runtime))
+        else:
             self.close()

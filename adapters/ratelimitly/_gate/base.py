@@ -1,13 +1,15 @@
-"""What both gates have: the shared state, holds, and the user's idea of a failure."""
+"""What both gates have: the shared state, each thread's runtime, and what counts as a failure."""
 
 from collections.abc import Callable
 from typing import Any
 
-from ratelimitly_core._checks import require_number
+from ratelimitly_core.checks import require_number
 from ratelimitly_core.flow import BasicRateLimitingStrategy, StrategyGate
 
-from .._client.decorating import is_async
+from .._decorating import is_async
 from .._retry_after import seconds_in
+from .._runtimes.base import Runtime
+from .._unpatched import unpatched
 from .shared import Clock, SharedGate
 
 Errors = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], object]
@@ -23,24 +25,22 @@ class BaseGate:
         failed_if_returns: Callable[[Any], object] | None,
     ) -> None:
         self._shared = SharedGate(StrategyGate(strategy, max_queued=max_queued))
+        # Not gevent's `local`, which would give each greenlet a runtime.
+        self._thread = unpatched("_thread", "_local")()
         self._longest_hold = require_number("max_retry_after", max_retry_after, zero_allowed=True)
         self._failed_if_raises = _error_test(failed_if_raises)
         self._failed_if_returns = failed_if_returns
         if failed_if_returns is not None and not _is_plain_function(failed_if_returns):
             raise TypeError("failed_if_returns must be a plain function of the call's result")
 
-    def _clock(self) -> Clock:
+    def _runtime(self) -> tuple[Runtime, Clock]:
+        """The caller's runtime, and the gate's clock there."""
         raise NotImplementedError
 
     def _hold(self, retry_after: float | str | bytes | None, clock: Clock) -> None:
         if seconds := seconds_in(retry_after):
             for_ms = min(seconds, self._longest_hold) * 1000
-            self._shared.order(lambda gate, now_ms: gate.hold(for_ms, now_ms=now_ms), clock)
-
-    def _is_held(self) -> bool:
-        return self._shared.ask(
-            lambda gate, now_ms: gate.is_held(now_ms=now_ms), self._clock(), if_nested=False
-        )
+            self._shared.tell(lambda gate, now_ms: gate.hold(for_ms, now_ms=now_ms), clock)
 
 
 def _is_plain_function(value: object) -> bool:

@@ -1,13 +1,22 @@
 """The two public gates. They differ only in how their callers wait."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from ratelimitly_core.flow import BasicRateLimitingStrategy
 
+from .._runtimes.base import AsyncRuntime, SyncRuntime
+from .._runtimes.detection import (
+    AsyncChoice,
+    SyncChoice,
+    gevent_is_in_use,
+    new_async_runtime,
+    new_sync_runtime,
+    require_choice,
+)
+from .._runtimes.threads import ThreadRuntime
 from .base import BaseGate, Errors
 from .shared import Clock
-from .sleepers import Blocking, Loops
 from .slots import AsyncSlot, Slot
 
 
@@ -16,16 +25,16 @@ class Gate(BaseGate):
 
     `failed_if_raises` is an exception class, a tuple of them, or a function of the exception.
     `failed_if_returns` is a function of a decorated call's result. The strategy is the gate's
-    own: give it to nothing else. Without `runtime`, a caller waits on gevent's hub if gevent has
-    patched `threading`, or if a greenlet of its thread has used the gate.
+    own: give it to nothing else. `runtime` is "threads", "gevent", or a function that makes a
+    `SyncRuntime` of your own. Without it, a caller waits on gevent's hub if gevent has patched
+    `threading`, or if a greenlet of its thread has used the gate.
 
     - A call inside another slot of the same thread or task needs a second slot, and goes first in
       line. If every slot belongs to a caller that waits like this, it raises `HeldBack` rather
       than deadlock.
     - A signal handler or finalizer that interrupts the gate's own bookkeeping gets `HeldBack`.
     - A slot that is never left comes free when it is garbage-collected.
-    - If an interrupt lands inside the strategy, the gate may free the slot twice rather than lose
-      it. The library's strategies refuse the second time, but a plain counter ends up one too low.
+    - If an exception comes out of the strategy, the gate frees the slot twice rather than lose it.
     - A forked child starts with every slot free.
     """
 
@@ -37,23 +46,30 @@ class Gate(BaseGate):
         max_retry_after: float = 60,
         failed_if_raises: Errors = Exception,
         failed_if_returns: Callable[[Any], object] | None = None,
-        runtime: Literal["threads", "gevent"] | None = None,
+        runtime: SyncChoice = None,
     ) -> None:
         super().__init__(strategy, max_queued, max_retry_after, failed_if_raises, failed_if_returns)
-        self._blocking = Blocking(runtime)
+        require_choice(runtime, "threads", "gevent")
+        self._choice = runtime
 
     def slot(self, timeout: float | None = None) -> Slot:
         """A block or decorator that waits for its turn, or raises `HeldBack` after `timeout`."""
-        return Slot(self, self._blocking, timeout)
+        return Slot(self, timeout)
 
-    def _clock(self) -> Clock:
-        return self._blocking.now_ms
+    def _runtime(self) -> tuple[SyncRuntime, Clock]:
+        runtime: SyncRuntime | None = getattr(self._thread, "runtime", None)
+        # Unpatched, the main greenlet looks like a thread. So a thread stays with gevent.
+        meets_gevent = not self._choice and type(runtime) is ThreadRuntime and gevent_is_in_use()
+        if runtime is None or meets_gevent or not runtime.is_current():
+            runtime = self._thread.runtime = new_sync_runtime(self._choice)
+        return runtime, runtime.now_ms
 
 
 class AsyncGate(BaseGate):
     """`Gate` for asyncio, trio and anyio tasks. It needs no starting.
 
-    It follows the loop's clock, trio's `MockClock` included.
+    It follows the loop's clock, trio's `MockClock` included. For another loop, `runtime` is a
+    function that makes an `AsyncRuntime` of your own.
     """
 
     def __init__(
@@ -64,13 +80,24 @@ class AsyncGate(BaseGate):
         max_retry_after: float = 60,
         failed_if_raises: Errors = Exception,
         failed_if_returns: Callable[[Any], object] | None = None,
+        runtime: AsyncChoice = None,
     ) -> None:
         super().__init__(strategy, max_queued, max_retry_after, failed_if_raises, failed_if_returns)
-        self._loops = Loops()
+        require_choice(runtime)
+        self._choice = runtime
+        self._latest_clock: Clock | None = None
 
     def slot(self, timeout: float | None = None) -> AsyncSlot:
         """A block or decorator that waits for its turn, or raises `HeldBack` after `timeout`."""
-        return AsyncSlot(self, self._loops, timeout)
+        return AsyncSlot(self, timeout)
 
-    def _clock(self) -> Clock:
-        return self._loops.current().now_ms
+    def _runtime(self) -> tuple[AsyncRuntime, Clock]:
+        runtime: AsyncRuntime | None = getattr(self._thread, "runtime", None)
+        if runtime is None or not runtime.is_current():
+            runtime = new_async_runtime(self._choice)
+            # Each `trio.run` starts its clock somewhere else, and a strategy must see no jump.
+            now_ms, latest = runtime.now_ms, self._latest_clock
+            offset_ms = latest() - now_ms() if latest else 0.0
+            self._thread.clock = self._latest_clock = lambda: now_ms() + offset_ms
+            self._thread.runtime = runtime
+        return runtime, self._thread.clock

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from math import inf
-from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Literal, ParamSpec, Self, TypeVar
 
 from ratelimitly_core import HeldBack
-from ratelimitly_core._checks import require_number
-from ratelimitly_core.engine import is_interrupt
+from ratelimitly_core.checks import require_number
 from ratelimitly_core.flow import StrategyGate
+from ratelimitly_core.steps import Steps
 
-from .._client.decorating import is_async, refuse_generator
-from .._io.runtime import checkpoint
+from .._client.runners import run, run_async
+from .._decorating import is_async, refuse_generator
+from .._lock import LockBusy
+from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, AsyncRuntime
 from .base import BaseGate
 from .shared import Clock
-from .sleepers import Blocking, Loops, Sleeper
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_Sleepers = TypeVar("_Sleepers")
 _Outcome = Literal["succeeded", "failed", "abandoned"]
 
-_ROUNDING_MS = 0.001  # so that a virtual clock doesn't stop just short of a deadline
 _INSIDE_THE_GATE = (
     "this call was made from a strategy's method, or from a signal handler or finalizer that "
     "interrupted the gate, so the strategy could not be asked: try again afterwards"
@@ -34,7 +34,7 @@ _INSIDE_THE_GATE = (
 class _Ticket:
     """A call's name in the gate. The gate must not keep the slot alive, so this stands in."""
 
-    def __init__(self, slot: BaseSlot[Any], gate: BaseGate, clock: Clock) -> None:
+    def __init__(self, slot: BaseSlot, gate: BaseGate, clock: Clock) -> None:
         self.clock = clock
         self._shared = gate._shared
         # For a slot that is never left: an interrupt came just as its block ended, or it belongs
@@ -47,17 +47,16 @@ class _Ticket:
             gate.leave(self, outcome, now_ms=now_ms)
             self._on_loss = None
 
-        self._shared.order(leave, self.clock)
+        self._shared.tell(leave, self.clock)
 
 
-class BaseSlot(Generic[_Sleepers]):
-    def __init__(self, gate: BaseGate, sleepers: _Sleepers, timeout: float | None) -> None:
+class BaseSlot:
+    def __init__(self, gate: BaseGate, timeout: float | None) -> None:
         if callable(timeout):
             raise TypeError("slot needs its parentheses to decorate: write @gate.slot()")
         if timeout is not None:
             timeout = require_number("timeout", timeout, zero_allowed=True)
         self._gate = gate
-        self._sleepers = sleepers
         self._timeout = timeout
         self._ticket: _Ticket | None = None
         self._is_used = False
@@ -80,14 +79,14 @@ class BaseSlot(Generic[_Sleepers]):
     def restart(self) -> None:
         """Measure the call's latency from now, after a wait in the block for something else."""
         ticket = self._open_ticket()
-        self._gate._shared.order(
+        self._gate._shared.tell(
             lambda gate, now_ms: gate.restart(ticket, now_ms=now_ms), ticket.clock
         )
 
     def detach(self) -> None:
         """Say that another thread or task may end this slot, so that this one may wait for it."""
         ticket = self._open_ticket()
-        self._gate._shared.order(lambda gate, now_ms: gate.detach(ticket), ticket.clock)
+        self._gate._shared.tell(lambda gate, now_ms: gate.detach(ticket), ticket.clock)
 
     def _open_ticket(self) -> _Ticket:
         if self._ticket is None:
@@ -99,29 +98,39 @@ class BaseSlot(Generic[_Sleepers]):
             raise RuntimeError("a slot is for one block: call slot() anew for each")
         self._is_used = True
 
-    def _next_sleep(self, sleeper: Sleeper) -> float | None:
-        """The seconds to sleep for, or `None` once the slot is held."""
-        ticket, shared = self._open_ticket(), self._gate._shared
-        timeout = self._timeout if sleeper.longest_seconds else 0
+    def _wait(self) -> Steps[Self]:
+        runtime: Any
+        runtime, clock = self._gate._runtime()
+        if is_awaited := isinstance(runtime, AsyncRuntime):
+            yield runtime.checkpoint
+        timeout = self._timeout if is_awaited or runtime.can_wait() else 0
         timeout_ms = inf if timeout is None else timeout * 1000
+        ticket = self._ticket = _Ticket(self, self._gate, clock)
+        shared, caller = self._gate._shared, runtime.current_caller()
 
-        def wait(gate: StrategyGate, now_ms: float) -> float | str | None:
+        def next_sleep(gate: StrategyGate, now_ms: float) -> Callable[[], Any] | str | None:
             shared.wakers.pop(ticket, None)
             try:
-                at_ms = gate.wait(
-                    ticket, now_ms=now_ms, timeout_ms=timeout_ms, caller=sleeper.caller
-                )
+                at_ms = gate.wait(ticket, now_ms=now_ms, timeout_ms=timeout_ms, caller=caller)
             except HeldBack as refusal:  # an answer, which must not wake the whole line
                 return str(refusal)
             if at_ms is None:
                 return None
-            shared.wakers[ticket] = sleeper.wake
-            return min((at_ms - now_ms + _ROUNDING_MS) / 1000, sleeper.longest_seconds)
+            signal = runtime.new_signal()
+            shared.wakers[ticket] = functools.partial(runtime.call_soon, signal.set)
+            seconds = min((at_ms - now_ms) / 1000 + ROUNDING_SECONDS, LONGEST_WAIT_SECONDS)
+            return functools.partial(runtime.wait, signal, seconds)
 
-        answer = shared.ask(wait, ticket.clock, if_nested=_INSIDE_THE_GATE)
-        if isinstance(answer, str):
-            raise HeldBack(answer)
-        return answer
+        while True:
+            try:
+                sleep = shared.ask(next_sleep, clock)
+            except LockBusy:
+                raise HeldBack(_INSIDE_THE_GATE) from None
+            if isinstance(sleep, str):
+                raise HeldBack(sleep)
+            if sleep is None:
+                return self
+            yield sleep
 
     def _judge(self, result: _Result) -> _Result:
         is_failure = self._gate._failed_if_returns
@@ -144,7 +153,7 @@ class BaseSlot(Generic[_Sleepers]):
         A reader that stops early, or has an error of its own, says nothing against the
         destination. One that was cancelled is no sample.
         """
-        if unwinding is None or isinstance(unwinding, GeneratorExit) or not is_interrupt(unwinding):
+        if isinstance(unwinding, Exception | GeneratorExit | None):
             self._end()
         else:
             self._end(unwinding)
@@ -152,7 +161,10 @@ class BaseSlot(Generic[_Sleepers]):
     def _outcome_of(self, error: BaseException | None) -> _Outcome:
         if error is None:
             return "succeeded"
-        if not isinstance(error, Exception) or is_interrupt(error):
+        gevent = sys.modules.get("gevent")
+        if gevent and isinstance(error, gevent.Timeout):  # a deadline, although no `Exception`
+            error = TimeoutError(str(error))
+        if not isinstance(error, Exception):
             return "abandoned"
         return "failed" if self._gate._failed_if_raises(error) else "succeeded"
 
@@ -162,23 +174,16 @@ class BaseSlot(Generic[_Sleepers]):
             self._ticket = None
 
 
-class Slot(BaseSlot[Blocking]):
+class Slot(BaseSlot):
     """One call's way through a `Gate`."""
 
     def __enter__(self) -> Self:
         self._claim()
         try:
-            return self._wait()
+            return run(self._wait())
         except BaseException:
             self._leave("abandoned")
             raise
-
-    def _wait(self) -> Self:
-        blocking = self._sleepers
-        self._ticket = _Ticket(self, self._gate, blocking.now_ms)
-        while (seconds := self._next_sleep(sleeper := blocking.sleeper())) is not None:
-            sleeper.sleep(seconds)
-        return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._end(error)
@@ -190,30 +195,22 @@ class Slot(BaseSlot[Blocking]):
 
         @functools.wraps(function)
         def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with Slot(self._gate, self._sleepers, self._timeout) as slot:
+            with Slot(self._gate, self._timeout) as slot:
                 return slot._judge(function(*args, **kwargs))
 
         return gated
 
 
-class AsyncSlot(BaseSlot[Loops]):
+class AsyncSlot(BaseSlot):
     """One call's way through an `AsyncGate`. Leaving never waits, so nothing can cancel it."""
 
     async def __aenter__(self) -> Self:
         self._claim()
         try:
-            return await self._wait()
+            return await run_async(self._wait())
         except BaseException:
             self._leave("abandoned")
             raise
-
-    async def _wait(self) -> Self:
-        loop = self._sleepers.current()
-        await checkpoint(loop.runtime)
-        self._ticket = _Ticket(self, self._gate, loop.now_ms)
-        while (seconds := self._next_sleep(sleeper := loop.sleeper())) is not None:
-            await sleeper.sleep(seconds)
-        return self
 
     async def __aexit__(
         self, error_type: object, error: BaseException | None, traceback: object
@@ -229,7 +226,7 @@ class AsyncSlot(BaseSlot[Loops]):
 
         @functools.wraps(function)
         async def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            async with AsyncSlot(self._gate, self._sleepers, self._timeout) as slot:
+            async with AsyncSlot(self._gate, self._timeout) as slot:
                 result: _Result = await function(*args, **kwargs)
                 return slot._judge(result)
 

@@ -1,1 +1,1 @@
-"""Each runtime's primitives, and the pool of drivers that lets threads share a client."""
+"""One set of primitives for each loop. Clients, gates and writers all use these."""

@@ -5,8 +5,8 @@ from collections.abc import Awaitable
 
 import anyio.lowlevel
 
-from .._io.runtime import Callback
 from .asyncio import AsyncioRuntime
+from .base import Callback
 
 
 class ScopedAsyncioRuntime(AsyncioRuntime):

@@ -4,18 +4,20 @@ import asyncio
 import contextvars
 import socket
 import threading
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from math import inf
+from time import monotonic
+from typing import Any
 
-from .._io.runtime import AsyncRuntime, Callback
-from .polling import READABLE, Bell, new_poll
+from .base import AsyncRuntime, Callback
+from .polling import READABLE, Waker, new_poll
 
 # uvloop rounds delays to whole milliseconds, so a shorter one would spin.
 _SHORTEST_DELAY = 0.001
 
 
-class _Signal:
+class _FutureSignal:
     __slots__ = ("future",)
 
     def __init__(self, future: "asyncio.Future[None]") -> None:
@@ -39,6 +41,11 @@ class AsyncioRuntime(AsyncRuntime):
         self._context = contextvars.Context()
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[socket.socket, _WatcherThread] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        # A subclass may keep virtual time. uvloop is none, and its clock stops while it idles.
+        own_time = type(self._loop).time is not asyncio.BaseEventLoop.time
+        is_virtual = own_time and isinstance(self._loop, asyncio.BaseEventLoop)
+        self._seconds = self._loop.time if is_virtual else monotonic
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         if self._loop.is_closed():
@@ -66,13 +73,13 @@ class AsyncioRuntime(AsyncRuntime):
         with suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(callback, context=self._context)
 
-    def new_signal(self) -> _Signal:
-        return _Signal(self._loop.create_future())
+    def new_signal(self) -> _FutureSignal:
+        return _FutureSignal(self._loop.create_future())
 
-    def wait(self, signal: _Signal, seconds: float | None) -> Awaitable[None]:
+    def wait(self, signal: _FutureSignal, seconds: float | None) -> Awaitable[None]:
         return signal.future if seconds is None else self._sleep(signal, seconds)
 
-    async def _sleep(self, signal: _Signal, seconds: float) -> None:
+    async def _sleep(self, signal: _FutureSignal, seconds: float) -> None:
         timer = self._loop.call_later(_delay(seconds), signal.set)
         try:
             await signal.future
@@ -81,6 +88,35 @@ class AsyncioRuntime(AsyncRuntime):
 
     def yield_to_others(self) -> Awaitable[None]:
         return asyncio.sleep(0)
+
+    async def wait_shielded(self, signal: _FutureSignal, seconds: float) -> BaseException | None:
+        try:
+            await self._sleep(signal, seconds)
+        except asyncio.CancelledError as cancellation:
+            return cancellation
+        return None
+
+    def spawn(self, job: Callable[[], Any]) -> Callback:
+        # Not create_task: an eager task factory would run the job inside its spawner's own step.
+        task = asyncio.Task(job(), loop=self._loop)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task.cancel
+
+    @asynccontextmanager
+    async def running_jobs(self) -> AsyncIterator[None]:
+        yield
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def now_ms(self) -> float:
+        return self._seconds() * 1000.0
+
+    def current_caller(self) -> object:
+        return asyncio.current_task()
 
     def is_current(self) -> bool:
         try:
@@ -103,10 +139,10 @@ class _WatcherThread:
     def __init__(self, runtime: AsyncioRuntime, sock: socket.socket, on_readable: Callback) -> None:
         self._runtime = runtime
         self._on_readable = on_readable
-        self._bell = Bell()
+        self._waker = Waker()
         self._poll = new_poll()
         self._poll.register(sock.fileno(), READABLE)
-        self._poll.register(self._bell.descriptor, READABLE)
+        self._poll.register(self._waker.descriptor, READABLE)
         self._has_read = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._watch, name="ratelimitly-watcher", daemon=True)
@@ -129,7 +165,7 @@ class _WatcherThread:
 
     def stop(self) -> None:
         self._stopped = True
-        self._bell.ring()
+        self._waker.wake()
         self._has_read.set()
         self._thread.join()  # prompt, as both of its waits have just been ended
-        self._bell.close()
+        self._waker.close()

@@ -3,19 +3,19 @@
 import os
 import select
 import socket
+import sys
 from collections.abc import Generator
+from functools import partial
 from math import inf
 from typing import Any
 
 import gevent
 import gevent.hub
+import gevent.pool
 from gevent.monkey import get_original
 
-from ratelimitly_core.engine import is_interrupt
-
-from .._io.hub_threads import is_hub_thread, start_hub_thread
-from .._io.runtime import Callback, SyncRuntime, new_socket
-from .._io.threads import Latch
+from .base import Callback, SyncRuntime, do_nothing
+from .hub_threads import is_hub_thread, start_hub_thread
 from .polling import PollingRuntime
 
 _READ = 1
@@ -24,21 +24,25 @@ _native_socket: type[socket.socket] = get_original("socket", "socket")
 _native_thread = get_original("_thread", "get_ident")
 
 
-class _Signal:
-    __slots__ = ("loop", "waiter")
+class _HubSignal:
+    __slots__ = ("loop", "thread", "waiter")
 
     def __init__(self, hub: Any) -> None:
+        self.thread = _native_thread()
         self.loop = hub.loop
         self.waiter: gevent.hub.Waiter[None] = gevent.hub.Waiter(hub)
 
     def set(self) -> None:
         # Through the hub, so that no caller's code runs in the middle of a step.
-        self.loop.run_callback(self.waiter.switch, None)
+        if _native_thread() == self.thread:
+            self.loop.run_callback(self.waiter.switch, None)
+        else:
+            self.loop.run_callback_threadsafe(self.waiter.switch, None)
 
 
 class _NativeIO(SyncRuntime):
     def make_socket(self, family: int, kind: int) -> socket.socket:
-        return new_socket(_native_socket, family, kind)
+        return _native_socket(family, kind)
 
     def run_in_worker(self, work: Callback) -> None:
         start_hub_thread(work)  # the hub's pool may be full, or lost to a fork
@@ -49,7 +53,7 @@ class _SpareRuntime(_NativeIO, PollingRuntime):
 
     def __init__(self) -> None:
         poll = get_original("select", "poll")() if hasattr(select, "poll") else None
-        super().__init__(poll, Latch(get_original("_thread", "allocate_lock")))
+        super().__init__(poll, get_original("_thread", "allocate_lock"))
 
     def log(self, line: str) -> None:
         gevent.spawn(super().log, line)
@@ -59,7 +63,7 @@ class GeventRuntime(_NativeIO):
     batches_calls = True
     busy_message = "this client is in use on another thread's hub: make one for each"
 
-    def __init__(self, on_fork: Callback) -> None:
+    def __init__(self, on_fork: Callback = do_nothing) -> None:
         super().__init__()
         self._hub: Any = gevent.get_hub()
         self._loop: Any = self._hub.loop
@@ -69,13 +73,11 @@ class GeventRuntime(_NativeIO):
         self._timer: Any = None
         self._watchers: dict[socket.socket, Any] = {}
         self._log_lines: list[str] = []
+        self._jobs: Any = gevent.pool.Group()
         self._lookups = 0
         self._awaiting_lookup = self._loop.async_()
         runner = self._run_callbacks()
-        self._start_error: BaseException | None = None
         next(runner)
-        if self._start_error is not None:
-            raise self._start_error
         self._in_hub = runner.send
 
     def _run_callbacks(self) -> Generator[None, Callback, None]:
@@ -84,35 +86,19 @@ class GeventRuntime(_NativeIO):
         It is a generator so that it starts inside its `try`. A function can be interrupted on its
         way in, and gevent would then only print the exception, and stop the watcher.
         """
-        callback: Callback = bool
-        errors: list[BaseException] = []
+        callback: Callback | None = None
         while True:
             try:
-                self._report_all(errors, callback)
-                callback = bool
                 while True:
                     callback = yield
                     # In a forked child, watchers would go on to take the parent's replies.
                     (callback if self._pid == os.getpid() else self._on_fork)()
-                    callback = bool
-            except GeneratorExit:
-                raise
             except BaseException as error:
-                errors += [error]  # which is no call, and so no place for a second signal
-
-    def _report_all(self, errors: list[BaseException], callback: Callback) -> None:
-        while errors:
-            self._report(errors.pop(), callback)
-
-    def _report(self, error: BaseException, callback: Callback) -> None:
-        if self.can_wait():  # the generator was only being started
-            self._start_error = error
-            return
-        if is_interrupt(error):
-            self._loop.run_callback(self._in_hub, callback)  # each is safe to repeat
-        # Without a context, gevent raises it in the main greenlet.
-        context = None if is_interrupt(error) else self
-        self._hub.handle_error(context, type(error), error, error.__traceback__)
+                if callback is None or isinstance(error, GeneratorExit):
+                    raise
+                self._loop.run_callback(self._in_hub, callback)  # each is safe to repeat
+                # Without a context, gevent raises it in the main greenlet.
+                self._hub.handle_error(None, *sys.exc_info())
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         watcher = self._watchers[sock] = self._loop.io(sock.fileno(), _READ, ref=False)
@@ -138,14 +124,14 @@ class GeventRuntime(_NativeIO):
         if self._hub.loop is not None:
             self._loop.run_callback_threadsafe(self._in_hub, callback)
 
-    def new_signal(self) -> _Signal:
-        return _Signal(self._hub)
+    def new_signal(self) -> _HubSignal:
+        return _HubSignal(gevent.get_hub())
 
-    def wait(self, signal: _Signal, seconds: float | None) -> None:
+    def wait(self, signal: _HubSignal, seconds: float | None) -> None:
         if seconds is None:
             signal.waiter.get()
         else:
-            with self._loop.timer(seconds) as timer:
+            with signal.loop.timer(seconds) as timer:
                 timer.start(signal.waiter.switch, None, update=True)
                 try:
                     signal.waiter.get()
@@ -174,7 +160,7 @@ class GeventRuntime(_NativeIO):
 
         # The hub doesn't know of the thread, and would give up if it had nothing else to wait for.
         self._lookups += 1
-        self._awaiting_lookup.start(bool)
+        self._awaiting_lookup.start(do_nothing)
         super().run_in_worker(run)
 
     def _end_lookup(self) -> None:
@@ -182,8 +168,21 @@ class GeventRuntime(_NativeIO):
         if not self._lookups:
             self._awaiting_lookup.stop()
 
+    def spawn(self, job: Callback) -> Callback:
+        def ended(greenlet: Any) -> None:
+            # A signal's exception lands in whichever greenlet runs. A `Timeout` is the job's own.
+            error = greenlet.exception
+            self.on_job_end(job, None if isinstance(error, gevent.Timeout) else error)
+
+        greenlet = self._jobs.spawn(job)
+        greenlet.rawlink(ended)
+        return partial(greenlet.kill, block=False)
+
     def close(self) -> None:
         self._awaiting_lookup.stop()
+        self.on_job_end = do_nothing
+        if self._jobs:
+            self._jobs.kill(block=gevent.getcurrent() not in self._jobs)
 
     def is_current(self) -> bool:
         thread = _native_thread()  # asked first, as `get_hub` makes a hub where there is none

@@ -7,15 +7,13 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from ratelimitly_core.engine import is_interrupt
-
-from .._io.runtime import Callback, Flag, SyncRuntime
-from .._io.threads import Latch
+from .base import Callback, Flag, SyncRuntime, do_nothing
+from .threads import Latch
 
 _LONGEST_POLL_MS = 60_000.0
 
 
-class Bell:
+class Waker:
     """A descriptor that any thread can make readable, to end another's poll."""
 
     def __init__(self) -> None:
@@ -24,10 +22,10 @@ class Bell:
         self._writer.setblocking(False)
         self.descriptor = self._reader.fileno()
 
-    def ring(self) -> None:
-        _unless_refused(self._writer.send, b"\0")  # it is full and so rings anyway, or closed
+    def wake(self) -> None:
+        _unless_refused(self._writer.send, b"\0")  # it is full and so readable anyway, or closed
 
-    def silence(self) -> None:
+    def clear(self) -> None:
         _unless_refused(self._reader.recv, 4096)
 
     def close(self) -> None:
@@ -39,7 +37,7 @@ def _unless_refused(call: Callable[[Any], object], argument: object) -> None:
     try:
         call(argument)
     except OSError as error:
-        if is_interrupt(error):
+        if error.errno is None:
             raise
 
 
@@ -71,33 +69,31 @@ class PollingRuntime(SyncRuntime):
     """One thread at a time waits in it.
 
     With no socket to watch, as during the first lookup, that thread sleeps at a latch which
-    `call_soon` sets. Otherwise only a bell can end its poll early.
+    `call_soon` sets. Otherwise only a waker can end its poll early.
     """
 
-    def __init__(self, poll: Any = None, latch: Latch | None = None) -> None:
+    def __init__(self, poll: Any = None, new_lock: Callable[[], Any] | None = None) -> None:
         super().__init__()
         self._poll = poll or new_poll()
-        self._latch = latch or Latch()
+        self._new_lock = new_lock
+        self._latch = Latch(new_lock)
         self._watched: dict[int, Callback] = {}
-        self._bells: dict[int, Callback] = {}
+        self._wakers: dict[int, Callback] = {}
         self._soon: dict[Callback, None] = {}
         self._timer_ms = inf
-        self._on_due: Callback = bool
+        self._on_due: Callback = do_nothing
 
-    def listen(self, bell: Bell, on_ring: Callback) -> None:
-        self._bells[bell.descriptor] = on_ring
-        self._poll.register(bell.descriptor, READABLE)
+    def listen(self, waker: Waker, on_wake: Callback) -> None:
+        self._wakers[waker.descriptor] = on_wake
+        self._poll.register(waker.descriptor, READABLE)
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         self._watched[sock.fileno()] = on_readable
         self._poll.register(sock.fileno(), READABLE)
 
     def unwatch(self, sock: socket.socket) -> None:
-        try:
-            self._poll.unregister(sock.fileno())
-        except KeyError as error:
-            if is_interrupt(error):
-                raise
+        self._poll.register(sock.fileno(), READABLE)  # as an interrupt may have left it either way
+        self._poll.unregister(sock.fileno())
         self._watched.pop(sock.fileno(), None)
 
     def set_timer(self, at_ms: float, on_due: Callback) -> None:
@@ -138,8 +134,10 @@ class PollingRuntime(SyncRuntime):
         if timeout_ms > longest_ms:
             timeout_ms = longest_ms
         if not self._watched:
-            self._latch.wait(timeout_ms / 1000)
+            latch = self._latch = Latch(self._new_lock)
+            if not self._soon:
+                latch.wait(timeout_ms / 1000)
             return
         for descriptor, _ in self._poll.poll(timeout_ms):
-            if on_readable := self._watched.get(descriptor) or self._bells.get(descriptor):
+            if on_readable := self._watched.get(descriptor) or self._wakers.get(descriptor):
                 on_readable()

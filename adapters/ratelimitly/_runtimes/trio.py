@@ -1,21 +1,21 @@
 """trio's primitives: a task for each socket, one for the timer, and direct wake-ups."""
 
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from math import inf
 from typing import Any
 
 import trio
 from trio import lowlevel
 
-from .._io.runtime import AsyncRuntime, Callback
+from .base import AsyncRuntime, Callback, do_nothing
 
 # So that rounding can't leave a mock clock just short of a deadline.
 TIMER_LATENESS_MS = 0.001
 
 
-class _Signal:
+class _TaskSignal:
     """A `trio.Event` for one task, at a fraction of its cost."""
 
     __slots__ = ("is_set", "task")
@@ -36,7 +36,7 @@ class _Signal:
 
 
 class TrioRuntime(AsyncRuntime):
-    """It watches sockets and keeps time only while `run` runs."""
+    """It watches sockets and keeps time only inside `run` or `running_jobs`."""
 
     batches_calls = True
     busy_message = "this client is in use in another trio.run: make one for each"
@@ -47,8 +47,9 @@ class TrioRuntime(AsyncRuntime):
         self._clock = lowlevel.current_clock()
         self._timer = trio.CancelScope()
         self._timer_seconds = inf
-        self._on_due: Callback = bool
+        self._on_due: Callback = do_nothing
         self._nursery: trio.Nursery | None = None
+        self._job_scopes: set[trio.CancelScope] = set()
         self._closed = False
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
@@ -69,19 +70,58 @@ class TrioRuntime(AsyncRuntime):
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(callback)
 
-    def new_signal(self) -> _Signal:
-        return _Signal()
+    def new_signal(self) -> _TaskSignal:
+        return _TaskSignal()
 
-    def wait(self, signal: _Signal, seconds: float | None) -> Awaitable[object]:
+    def wait(self, signal: _TaskSignal, seconds: float | None) -> Awaitable[object]:
+        if signal.is_set:
+            return lowlevel.checkpoint()
         if seconds is not None:
             return self._sleep(signal, seconds)
         signal.task = lowlevel.current_task()
         return lowlevel.wait_task_rescheduled(signal.give_up)
 
     @lowlevel.enable_ki_protection
-    async def _sleep(self, signal: _Signal, seconds: float) -> None:
+    async def _sleep(self, signal: _TaskSignal, seconds: float) -> None:
         with trio.move_on_after(seconds):
-            await (lowlevel.checkpoint() if signal.is_set else self.wait(signal, None))
+            await self.wait(signal, None)
+
+    async def wait_shielded(self, signal: _TaskSignal, seconds: float) -> None:
+        with trio.CancelScope(shield=True):  # trio delivers the cancellation again afterwards
+            await self.wait(signal, seconds)
+
+    def spawn(self, job: Callable[[], Any]) -> Callback:
+        # Shielded, so that a writer outlives a cancellation until its block is left, as on
+        # asyncio, and a shielded flush in the user's clean-up still works.
+        assert self._nursery is not None
+        self._job_scopes.add(scope := trio.CancelScope(shield=True))
+        self._nursery.start_soon(self._run_job, scope, job)
+        return scope.cancel
+
+    async def _run_job(self, scope: trio.CancelScope, job: Callable[[], Any]) -> None:
+        try:
+            with scope:
+                if not scope.cancel_called:
+                    await job()
+        finally:
+            self._job_scopes.discard(scope)
+
+    @asynccontextmanager
+    async def running_jobs(self) -> AsyncIterator[None]:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self.spawn(self._keep_time)
+                yield
+                for scope in self._job_scopes:
+                    scope.cancel()
+                self._nursery.cancel_scope.shield = True  # or it could replace the user's error
+        except BaseExceptionGroup as group:  # KeyboardInterrupt or SystemExit in a job
+            if len(group.exceptions) > 1:
+                raise
+            raise group.exceptions[0] from None
+
+    def current_caller(self) -> object:
+        return lowlevel.current_task()
 
     def before_call(self) -> Awaitable[None]:
         return lowlevel.checkpoint_if_cancelled()

@@ -3,7 +3,7 @@
 import click
 
 from .._version import __version__
-from ._check import check
+from ._check import check, reset
 from ._common import MainGroup
 from ._doctor import doctor
 from ._flow import flow
@@ -27,5 +27,6 @@ main.add_command(check)
 main.add_command(doctor)
 main.add_command(flow)
 main.add_command(key)
+main.add_command(reset)
 main.add_command(serve)
 main.add_command(simulate)

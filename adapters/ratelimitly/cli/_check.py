@@ -1,4 +1,4 @@
-"""`ratelimitly check`."""
+"""`ratelimitly check` and `ratelimitly reset`."""
 
 import json
 import time
@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ratelimitly_core import Limit, NoDecision, default_request_policy, parse_auth_key
+from ratelimitly_core import Limit, NoDecision, default_request_policy
+from ratelimitly_core.errors import format_wait
 
-from .._environment import UNIT_VARIABLE, names_memory, unit_ms_from_environment
+from .._environment import UNIT_VARIABLE, unit_ms_from_environment
 from ._common import Misuse, as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
 
 if TYPE_CHECKING:
@@ -22,13 +23,17 @@ _UNITS_IN_HORIZON = 3
 _PATIENT_UNIT_MS = 200
 _DNS_WAIT_MS = 15_000
 
+_per_option = click.option(
+    "--per", metavar="PART", multiple=True, help="As Limit.per(PART). Repeatable."
+)
+
 
 @click.command()
 @click.argument("name")
 @click.argument("rate")
 @click.option("--cost", type=click.IntRange(0, 65535), default=1, help="Tokens a request; 0 reads.")
 @click.option("--count", type=click.IntRange(1), default=1, help="Requests, one after another.")
-@click.option("--per", metavar="PART", multiple=True, help="As Limit.per(PART). Repeatable.")
+@_per_option
 @click.option("--local", is_flag=True, help="Start a local cluster for this run, and ask it.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 @click.option(
@@ -58,17 +63,13 @@ def check(
     The exit code is 0 if every request was granted, 1 if one was denied, 2 for misuse, and 3 if
     one got no decision.
     """
-    from ..blocking import Client
-
     if local and (key_file or dns_srv or dns_server):
         raise Misuse(
             "--local has its own key and DNS: drop --key-file, --dns-srv and --dns-server."
         )
     exit_code = 0
     with ExitStack() as stack, as_misuse():
-        limit = Limit(name, rate).cost(cost)
-        if per:
-            limit = limit.per(*per)
+        limit = _limit(name, rate, per).cost(cost)
         if local:
             from ..local import LocalCluster
 
@@ -76,17 +77,7 @@ def check(
             auth_key, dns_server = cluster.auth_key, cluster.dns_server
         else:
             auth_key = read_key(key_file)
-        unit_ms = unit_ms or unit_ms_from_environment()
-        if unit_ms is None and names_memory(auth_key):
-            unit_ms = _PATIENT_UNIT_MS
-        elif unit_ms is None:
-            # Loopback loses nothing, so there a long unit costs nothing and rides out stalls.
-            longest_ms = parse_auth_key(auth_key).dedup_ttl_ms_max // _UNITS_IN_HORIZON
-            unit_ms = longest_ms if local else min(longest_ms, _PATIENT_UNIT_MS)
-        policy = default_request_policy(unit_ms)
-        client = stack.enter_context(
-            Client(auth_key, dns_srv, policy, dns_server=dns_server, dns_wait_ms=_DNS_WAIT_MS)
-        )
+        client = stack.enter_context(_new_client(auth_key, dns_srv, dns_server, unit_ms, local))
         for number in range(1, count + 1):
             outcome = {"request": number, **_ask(client, limit)}
             if as_json:
@@ -95,6 +86,49 @@ def check(
                 click.echo(f"{number:>{len(str(count))}}  {_describe(outcome, limit)}")
             exit_code = max(exit_code, _EXIT_CODES[outcome["granted"]])
     click.get_current_context().exit(exit_code)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("rate")
+@_per_option
+@key_file_option
+def reset(name: str, rate: str, per: tuple[str, ...], key_file: str | None) -> None:
+    """Empty the bucket of the limit NAME, whose RATE is like 100/second.
+
+    The exit code is 0 if it did, 2 for misuse, and 3 if the store could not do it.
+    """
+    with as_misuse(), _new_client(read_key(key_file)) as client:
+        limit = _limit(name, rate, per)
+        if not client.reset(limit):  # the client has logged the cause
+            click.echo(f"{click.style('not reset', 'yellow')}  {limit!r}")
+            click.get_current_context().exit(_EXIT_CODES[None])
+        click.echo(f"{click.style('reset', 'green')}  {limit!r}")
+
+
+def _limit(name: str, rate: str, per: tuple[str, ...]) -> Limit:
+    return Limit(name, rate).per(*per) if per else Limit(name, rate)
+
+
+def _new_client(
+    auth_key: str,
+    dns_srv: str | None = None,
+    dns_server: str | None = None,
+    unit_ms: int | None = None,
+    local: bool = False,
+) -> "Client":
+    from ..blocking import Client
+
+    unit_ms = unit_ms or unit_ms_from_environment()
+    policy = default_request_policy(unit_ms or 1)
+    client = Client(auth_key, dns_srv, policy, dns_server=dns_server, dns_wait_ms=_DNS_WAIT_MS)
+    if unit_ms is None:
+        # Loopback loses nothing, so there a long unit costs nothing and rides out stalls.
+        longest_ms = client.auth_info.dedup_ttl_ms_max // _UNITS_IN_HORIZON
+        client.policy = default_request_policy(
+            longest_ms if local else min(longest_ms, _PATIENT_UNIT_MS)
+        )
+    return client
 
 
 def _ask(client: "Client", limit: Limit) -> dict[str, Any]:
@@ -117,6 +151,7 @@ def _ask(client: "Client", limit: Limit) -> dict[str, Any]:
         "remaining": entry and entry.remaining,
         "deficit": entry and entry.deficit,
         "retry_after": decision.retry_after,
+        "reset_after": entry and entry.reset_after,
         "server_id": decision.server_id,
         "elapsed_ms": round(elapsed_ms, 3),
     }
@@ -130,7 +165,7 @@ def _describe(outcome: dict[str, Any], limit: Limit) -> str:
             f"{click.style('granted', 'green')}  {outcome['remaining']} of {limit.rate_limit} left"
         )
     if outcome["retry_after"] is not None:
-        advice = f"try again in about {round(outcome['retry_after'], 3):g} s"
+        advice = f"try again in about {format_wait(outcome['retry_after'])} s"
     elif limit.tokens_requested > limit.rate_limit:
         advice = f"a cost of {limit.tokens_requested} never fits {limit.rate}"
     else:

@@ -7,7 +7,7 @@ from typing import Any
 from ratelimitly_core import InvalidKey, RequestPolicy, ServerEndpoint, parse_auth_key
 
 from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory
-from .._io.dns import NO_ANSWER, LookupFailed, look_up
+from .._stores.service.dns import NO_ANSWER, LookupFailed, look_up
 from ._common import read_key
 from ._diagnosis import (
     Finding,

@@ -5,7 +5,7 @@ import time
 from typing import Literal, Self
 
 from ratelimitly_core import InvalidKey, ServerEndpoint, encode_auth_key, parse_auth_key
-from ratelimitly_core._checks import U16_MAX, require_int
+from ratelimitly_core.checks import U16_MAX, require_int
 from ratelimitly_core.engine import MAX_ENDPOINTS
 
 from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory

@@ -8,7 +8,7 @@ from functools import partial
 from typing import get_args
 
 from ratelimitly_core import AuthKeyInfo, ServerEndpoint
-from ratelimitly_core._checks import require_number
+from ratelimitly_core.checks import require_number
 from ratelimitly_core.server import Charge, Replica, ReplicaStatistics
 
 from ._loop import Loop, RawSocket, bind_udp, family_of, send_or_lose

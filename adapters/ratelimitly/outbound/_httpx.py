@@ -7,16 +7,21 @@ import sys
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from typing import Any, Self
 
-from .._client.interfaces import AsyncClient, SyncClient
+from ratelimitly_core.no_decision import OnNoDecision
+from ratelimitly_core.outbound import NotSent
+
+from .._client.asynchronous import AsyncClient
+from .._client.runners import run, run_async
+from .._client.sync import SyncClient
 from .._gate.gates import AsyncGate, Gate
 from .._gate.slots import BaseSlot
-from ._clearance import AsyncClearance, Clearance, Limits, NotSent, OnNoDecision, origin_of
+from ._limiter import Limits, RequestLimiter, origin_of
 
 
 class _Body:
     """A response's stream, which holds the slot until it ends, fails or is closed."""
 
-    def __init__(self, stream: Any, slot: BaseSlot[Any]) -> None:
+    def __init__(self, stream: Any, slot: BaseSlot) -> None:
         self._stream = stream
         self._slot = slot
         self._handled_before = sys.exception()
@@ -70,7 +75,7 @@ class AsyncBody(_Body):
 class _Transport:
     _library: Any
     _body: type[_Body]
-    _clearance: Clearance | AsyncClearance
+    _limiter: RequestLimiter
 
     def _inner(self, transport: Any, kind: type, default: Callable[[], Any]) -> Any:
         if transport is not None and not isinstance(transport, kind):
@@ -94,8 +99,8 @@ class _Transport:
         error: Exception = kind(str(refusal), request=request)
         return error
 
-    def _hand_over(self, slot: BaseSlot[Any], request: Any, response: Any) -> None:
-        self._clearance.answered(slot, _origin(request), response)
+    def _hand_over(self, slot: BaseSlot, request: Any, response: Any) -> None:
+        self._limiter.answered(slot, _origin(request), response)
         if response.is_closed:  # its body is in memory, so nobody will close it
             slot._end()
         else:
@@ -103,8 +108,6 @@ class _Transport:
 
 
 class SyncTransport(_Transport):
-    _clearance: Clearance
-
     def __init__(
         self,
         *,
@@ -115,14 +118,16 @@ class SyncTransport(_Transport):
         transport: Any = None,
         max_retry_after: float = 60,
     ) -> None:
-        self._clearance = Clearance(client, limits, on_no_decision, gate, max_retry_after)
+        self._limiter = RequestLimiter(
+            client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
+        )
         library = self._library
         self._transport = self._inner(transport, library.BaseTransport, library.HTTPTransport)
 
     def handle_request(self, request: Any) -> Any:
         self._check(request)
         try:
-            slot = self._clearance.wait(request, _origin(request), _timeout(request))
+            slot = run(self._limiter.wait(request, _origin(request), _timeout(request)))
         except NotSent as refusal:
             raise self._error(refusal, request) from refusal.cause
         response = None
@@ -149,8 +154,6 @@ class SyncTransport(_Transport):
 
 
 class AsyncTransport(_Transport):
-    _clearance: AsyncClearance
-
     def __init__(
         self,
         *,
@@ -161,7 +164,9 @@ class AsyncTransport(_Transport):
         transport: Any = None,
         max_retry_after: float = 60,
     ) -> None:
-        self._clearance = AsyncClearance(client, limits, on_no_decision, gate, max_retry_after)
+        self._limiter = RequestLimiter(
+            client, limits, on_no_decision, gate, max_retry_after, is_awaited=True
+        )
         library = self._library
         self._transport = self._inner(
             transport, library.AsyncBaseTransport, library.AsyncHTTPTransport
@@ -170,7 +175,7 @@ class AsyncTransport(_Transport):
     async def handle_async_request(self, request: Any) -> Any:
         self._check(request)
         try:
-            slot = await self._clearance.wait(request, _origin(request), _timeout(request))
+            slot = await run_async(self._limiter.wait(request, _origin(request), _timeout(request)))
         except NotSent as refusal:
             raise self._error(refusal, request) from refusal.cause
         response = None

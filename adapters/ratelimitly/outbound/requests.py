@@ -6,11 +6,15 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._client.interfaces import SyncClient
+from ratelimitly_core.no_decision import OnNoDecision
+from ratelimitly_core.outbound import NotSent
+
+from .._client.runners import run
+from .._client.sync import SyncClient
 from .._extras import needs_extra
 from .._gate.gates import Gate
 from .._gate.slots import Slot
-from ._clearance import Clearance, Limits, NotSent, OnNoDecision, origin_of
+from ._limiter import Limits, RequestLimiter, origin_of
 
 with needs_extra("requests"):
     import requests
@@ -34,7 +38,9 @@ class Adapter(BaseAdapter):
         max_retry_after: float = 60,
     ) -> None:
         super().__init__()
-        self._clearance = Clearance(client, limits, on_no_decision, gate, max_retry_after)
+        self._limiter = RequestLimiter(
+            client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
+        )
         if not isinstance(adapter, BaseAdapter | None):
             raise TypeError(f"adapter must be a requests adapter, not {type(adapter).__name__}")
         self._adapter = HTTPAdapter() if adapter is None else adapter
@@ -51,7 +57,7 @@ class Adapter(BaseAdapter):
         url = urlsplit(request.url or "")
         origin = origin_of(url.scheme, url.hostname, url.port)
         try:
-            slot = self._clearance.wait(request, origin, _connect_timeout(timeout))
+            slot = run(self._limiter.wait(request, origin, _connect_timeout(timeout)))
         except NotSent as refusal:
             kind = requests.ConnectTimeout if refusal.is_timeout else requests.ConnectionError
             raise kind(str(refusal), request=request) from refusal.cause
@@ -61,7 +67,7 @@ class Adapter(BaseAdapter):
                 request, stream=stream, timeout=timeout, verify=verify, cert=cert, proxies=proxies
             )
             response.connection = self  # digest authentication sends its second request there
-            self._clearance.answered(slot, origin, response)
+            self._limiter.answered(slot, origin, response)
             if stream and isinstance(response.raw, urllib3.HTTPResponse):
                 _end_with_connection(slot, response.raw)
             else:

@@ -29,14 +29,19 @@ from ratelimitly_core.flow import (
     SinkError,
     SinkWriterMachine,
 )
+from ratelimitly_core.steps import Signal
 
 from .._log import logger
 from .._notices import run_notices
+from .._runtimes.base import LONGEST_WAIT_SECONDS, AsyncRuntime, Callback
 from ._answers import listed, read_retry
 from ._inbox import Inbox
-from ._runtime import MAX_SLEEP, Done, Event, Runner, Runtime, Waits
 
 T = TypeVar("T")
+# Is given a call's result and its exception.
+Done = Callable[[Any, BaseException | None], None]
+# Runs a call, awaiting it if need be.
+RunJob = Callable[[Callable[[], Any], Done], Any]
 
 # Some loops round timers to a millisecond, and would spin on anything shorter.
 _MIN_SLEEP = 0.001
@@ -53,7 +58,7 @@ _handing_back: ContextVar[object] = ContextVar("ratelimitly_sink_hand_back", def
 class Waiter:
     """A caller's wait. It puts a new event here before each look at `is_done`."""
 
-    event: Event | None = None
+    event: Signal | None = None
     is_done: bool = False
 
     def wake(self) -> None:
@@ -71,15 +76,17 @@ class Coordinator(Generic[T]):
         machine: SinkWriterMachine[T],
         send: Callable[[list[T]], Any],
         quota: tuple[Callable[..., Any], QuotaPolicy] | None,
-        runtime: Runtime,
-        run: Runner,
+        runtime: Any,
+        run: RunJob,
     ) -> None:
         self._machine = machine
         self._send = send
         self._quota = quota
         self._runtime = runtime
         self._run = run
-        self._is_async = runtime.is_async
+        self._is_async = isinstance(runtime, AsyncRuntime)
+        # Jobs must not inherit the context of whichever caller happened to fill a batch.
+        self._context = copy_context()
 
         # Shared with callers.
         self.inbox: Inbox[T] = Inbox(self._wake)
@@ -95,7 +102,7 @@ class Coordinator(Generic[T]):
         self._cancel: dict[int, Callable[[], object]] = {}
         self._writers: OrderedDict[Waiter, None] = OrderedDict()
         self._flushes: dict[Waiter, int] = {}
-        self._alarm: Event | None = None
+        self._alarm: Signal | None = None
         self._alarm_ms = -math.inf
 
     # For callers, on any thread.
@@ -145,29 +152,50 @@ class Coordinator(Generic[T]):
 
     # For the runtime.
 
-    def run(self) -> None:
+    def start(self) -> None:
+        if self._is_async:
+            self._on_timer()
+        else:
+            self._runtime.on_job_end = self._on_job_end
+            self._own_job = partial(self._context.copy().run, self._keep_time)
+            self._runtime.spawn(self._own_job)
+
+    def _on_job_end(self, job: Callback, error: BaseException | None) -> None:
+        if error is not None:
+            self.give_up(error)
+        if job is self._own_job and not self.has_ended:
+            self.start()
+
+    def _keep_time(self) -> None:
         """The job of the coordinator's own thread or greenlet."""
         _current.set((self, get_ident()))
-        for alarm, seconds in self.keep_time():
-            self._runtime.wait(alarm, seconds)
-
-    def keep_time(self) -> Waits:
-        """Takes a step at each deadline and each alarm, until the writer ends."""
-        while True:
+        while not self.has_ended:
             # The alarm comes first, so that whatever is posted during the step sets it.
-            self._alarm_ms = -math.inf
-            alarm = self._alarm = self._runtime.new_event()
-            self._step()
-            if self.has_ended:
-                return
-            deadline_ms = self._machine.deadline_ms
-            if deadline_ms is None:
-                self._alarm_ms = math.inf
-                yield alarm, None
-            else:
-                self._alarm_ms = deadline_ms
-                seconds = (deadline_ms - self._runtime.now_ms()) / 1000
-                yield alarm, min(max(_MIN_SLEEP, seconds), MAX_SLEEP)
+            alarm = self._alarm = self._runtime.new_signal()
+            seconds = self._step_on_time()
+            if not self.has_ended:
+                self._runtime.wait(alarm, seconds if seconds < math.inf else None)
+        self._runtime.close()
+
+    def _on_timer(self) -> None:
+        seconds = self._step_on_time()
+        if self.has_ended:
+            seconds = math.inf
+        elif self._commands or self.inbox:  # posted during the step
+            seconds = 0
+        self._set_timer(seconds)
+
+    def _step_on_time(self) -> float:
+        """Take a step, and return the seconds until the next."""
+        self._alarm_ms = -math.inf
+        self._step()
+        deadline_ms = self._machine.deadline_ms
+        if deadline_ms is None:
+            self._alarm_ms = math.inf
+            return math.inf
+        self._alarm_ms = deadline_ms
+        seconds: float = (deadline_ms - self._runtime.now_ms()) / 1000
+        return min(max(_MIN_SLEEP, seconds), LONGEST_WAIT_SECONDS)
 
     # Steps.
 
@@ -178,8 +206,15 @@ class Coordinator(Generic[T]):
             self._sound_alarm()
 
     def _sound_alarm(self) -> None:
-        if self._alarm is not None:
+        if self._is_async:
+            self._set_timer(0)
+        elif self._alarm is not None:
             self._alarm.set()
+
+    def _set_timer(self, seconds: float) -> None:
+        """A timer and not a task: programs often cancel all other tasks, and then drain."""
+        at_ms = self._runtime.now_ms() + seconds * 1000
+        self._runtime.set_timer(at_ms, partial(self._context.copy().run, self._on_timer))
 
     def _step(self) -> None:
         if self.has_ended:
@@ -268,7 +303,13 @@ class Coordinator(Generic[T]):
                 cancel()
 
     def _spawn(self, call: Callable[[], Any], done: Done) -> Callable[[], object]:
-        return self._runtime.spawn(partial(self._run, call, done))
+        return self._spawn_job(partial(self._run, call, done))
+
+    def _spawn_job(self, job: Callable[[], Any]) -> Callback:
+        in_context = self._context.copy().run
+        spawn: Callable[[Any], Callback] = self._runtime.spawn
+        # A task takes its context from where it is made.
+        return in_context(spawn, job) if self._is_async else spawn(partial(in_context, job))
 
     def _wake_waiters(self) -> None:
         # Only as many as there is room for, or each batch would wake every waiting writer.
@@ -327,7 +368,7 @@ class Coordinator(Generic[T]):
     def _start(self, job: Callable[[], None]) -> None:
         if not self._is_async:
             with suppress(RuntimeError):  # out of threads, but the records must still go back
-                self._runtime.spawn(job)
+                self._spawn_job(job)
                 return
         job()
 

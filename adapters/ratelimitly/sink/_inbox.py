@@ -26,13 +26,10 @@ class Inbox(Generic[T]):
         verdict: _Verdict = {}
         try:
             self._offers.extend([(record, size, now_ms, verdict) for record, size in measured])
+        finally:
             self._on_offer()
-            # If it is still open, the coordinator's last look is yet to come.
-            return self.is_open or verdict.setdefault(None, False)
-        except BaseException:  # an interrupt: take the records back, unless it is too late
-            if verdict.setdefault(None, False):
-                self._on_offer()
-            raise
+        # If it is still open, the coordinator's last look is yet to come.
+        return self.is_open or verdict.setdefault(None, False)
 
     def take(self) -> Iterator[tuple[T, int, float]]:
         """For the coordinator: each record with its size and the time of its writing."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ratelimitly_core import Limit
 from ratelimitly_core.flow import QuotaPolicy
 
-if TYPE_CHECKING:
-    from ratelimitly import AsyncClient, SyncClient
+from .._client.asynchronous import AsyncClient
+from .._client.sync import SyncClient
 
 
 @dataclass(frozen=True, slots=True)

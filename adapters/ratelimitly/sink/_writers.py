@@ -2,17 +2,24 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import closing
-from functools import partial
 from types import TracebackType
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from ratelimitly_core.flow import AsyncSinkWriterConfiguration, SinkError, SinkStatistics
 
-from .._runtimes.detection import gevent_is_in_use, trio_is_in_use
-from ._driver import Driver
+from .._client.runners import run, run_async
+from .._runtimes.base import AsyncRuntime
+from .._runtimes.detection import (
+    AsyncChoice,
+    SyncChoice,
+    new_async_runtime,
+    new_sync_runtime,
+    require_choice,
+)
+from .._runtimes.threads import ThreadRuntime
+from ._coordinator import Done
+from ._methods import WriterMethods
 from ._quota import Quota
-from ._runtime import AsyncRuntime, Done, SyncRuntime, Waits
 
 T = TypeVar("T")
 
@@ -21,22 +28,22 @@ _WRITES_PER_YIELD = 100
 
 
 class _Writer(Generic[T]):
-    _driver: Driver[T]
+    _methods: WriterMethods[T]
 
     def snapshot(self) -> list[T]:
         """Every record not yet delivered or handed back, those in flight included, in order.
 
         It also works after the writer has failed or closed.
         """
-        return self._driver.snapshot()
+        return self._methods.snapshot()
 
     def restore(self, records: Iterable[T]) -> None:
         """Take on an earlier writer's snapshot. It never waits, and may overfill the buffer."""
-        self._driver.restore(records)
+        self._methods.restore(records)
 
     def statistics(self) -> SinkStatistics:
         """How many records are waiting, in flight, delivered, retried and handed back."""
-        return self._driver.statistics()
+        return self._methods.statistics()
 
 
 class AsyncSinkWriter(_Writer[T]):
@@ -44,7 +51,8 @@ class AsyncSinkWriter(_Writer[T]):
 
     `send` returns the records to retry or `None`, or raises `RetryLater`. Any other exception
     that is not in the configuration's `retry_on` stops the writer. `size_of(record)` gives the
-    bytes that count towards the size limits.
+    bytes that count towards the size limits. For another loop, `runtime` is a function that makes
+    an `AsyncRuntime` of your own.
 
     A clean exit delivers everything. Records that can't be delivered go to
     `on_undelivered(records, error)`, a plain or an async function. Without it they stay in
@@ -73,25 +81,21 @@ class AsyncSinkWriter(_Writer[T]):
         *,
         quota: Quota | None = None,
         on_undelivered: Callable[[list[T], SinkError], object] | None = None,
+        runtime: AsyncChoice = None,
     ) -> None:
-        self._driver = Driver(send, configuration, size_of, quota, on_undelivered)
+        self._methods = WriterMethods(send, configuration, size_of, quota, on_undelivered)
+        require_choice(runtime)
+        self._choice = runtime
         self._hand_back_timeout = configuration.request_timeout_ms / 1000
         self._writes_until_yield = 0
         self._writes_per_yield = min(_WRITES_PER_YIELD, configuration.max_batch_size)
 
     async def __aenter__(self) -> Self:
-        self._driver.check_unused()
-        if trio_is_in_use():
-            from ._trio import TrioRuntime
-
-            self._runtime = await TrioRuntime.start()
-            coordinator = self._driver.open(self._runtime, self._run)
-            self._runtime.spawn(partial(self._wait, coordinator.keep_time()))
-        else:
-            from ._asyncio import AsyncioRuntime
-
-            self._runtime = runtime = AsyncioRuntime()
-            runtime.keep_time(self._driver.open(runtime, self._run).keep_time())
+        self._methods.check_unused()
+        self._runtime = new_async_runtime(self._choice)
+        self._jobs = self._runtime.running_jobs()
+        await self._jobs.__aenter__()
+        self._methods.open(self._runtime, self._run).start()
         self._writes_until_yield = self._writes_per_yield
         return self
 
@@ -103,7 +107,7 @@ class AsyncSinkWriter(_Writer[T]):
     ) -> None:
         try:
             if error is None:
-                await self._wait(self._driver.flush(closing=True))
+                await run_async(self._methods.flush(closing=True))
         except BaseException as interruption:
             error = interruption
             raise
@@ -111,22 +115,25 @@ class AsyncSinkWriter(_Writer[T]):
             await self._close(error)
 
     async def _close(self, error: BaseException | None) -> None:
+        cancellation: BaseException | None = None
+
+        async def sleep(signal: object, seconds: float) -> None:
+            """An async `on_undelivered` matters most when the block was cancelled."""
+            nonlocal cancellation
+            cancellation = await self._runtime.wait_shielded(signal, seconds) or cancellation
+
         try:
             try:
-                # An async `on_undelivered` matters most when the block was cancelled.
-                with closing(self._driver.close(error, self._hand_back_timeout)) as waits:
-                    for event, timeout in waits:
-                        await self._runtime.wait_shielded(event, timeout)
+                await run_async(self._methods.close(error, self._hand_back_timeout, sleep))
             finally:
-                await self._runtime.close()
-            cancellation = self._runtime.cancellation
+                await self._jobs.__aexit__(None, None, None)
             if cancellation is not None and not isinstance(error, type(cancellation)):
                 raise cancellation
         except BaseException as interruption:
             error = interruption
             raise
         finally:
-            self._driver.leave_records_on(error)
+            self._methods.leave_records_on(error)
 
     async def write(self, record: T) -> None:
         """Buffer a record, waiting while the buffer is full.
@@ -138,24 +145,19 @@ class AsyncSinkWriter(_Writer[T]):
             self._writes_until_yield -= 1
         else:
             await self._checkpoint()
-        size = self._driver.measure(record)
-        if not self._driver.write_now(record, size):
-            await self._wait(self._driver.write(record, size))
+        size = self._methods.measure(record)
+        if not self._methods.write_now(record, size):
+            await run_async(self._methods.write(record, size))
 
     async def flush(self) -> None:
         """Wait until every record written so far is delivered or handed back."""
         await self._checkpoint()
-        await self._wait(self._driver.flush())
+        await run_async(self._methods.flush())
 
     async def _checkpoint(self) -> None:
         if hasattr(self, "_runtime"):
-            await self._runtime.wait(None, 0)
+            await self._runtime.checkpoint()
             self._writes_until_yield = self._writes_per_yield - 1
-
-    async def _wait(self, waits: Waits) -> None:
-        with closing(waits):
-            for event, timeout in waits:
-                await self._runtime.wait(event, timeout)
 
     @staticmethod
     async def _run(call: Callable[[], Any], done: Done) -> None:
@@ -180,7 +182,7 @@ class SinkWriter(_Writer[T]):
 
     `send` and `on_undelivered` run in background threads, or in greenlets with
     `runtime="gevent"`. That is the default if gevent has patched `threading`, or if the block
-    is entered in a `gevent.Greenlet`.
+    is entered in a `gevent.Greenlet`. `runtime` may also be a function that makes your own.
 
     A thread can't be stopped, so a `send` that has timed out runs on beside its retry, and its
     result is ignored. Threads that write at the same instant can each overfill the buffer by one
@@ -191,11 +193,9 @@ class SinkWriter(_Writer[T]):
 
     A signal handler or a finalizer may call the writer, even during another call. A handler's
     exception, such as `KeyboardInterrupt`, reaches the caller and leaves the writer working. An
-    interrupted `write` takes its record back if it still can, so write it again if a duplicate is
-    better than a gap. On gevent the exception can also land in the coordinator, as on a loop.
+    interrupted `write` may have taken its record, so write it again only if a duplicate is better
+    than a gap. On gevent the exception can also land in the coordinator, as on a loop.
     """
-
-    _runtime: SyncRuntime
 
     def __init__(
         self,
@@ -205,32 +205,24 @@ class SinkWriter(_Writer[T]):
         *,
         quota: Quota | None = None,
         on_undelivered: Callable[[list[T], SinkError], object] | None = None,
-        runtime: Literal["threads", "gevent"] | None = None,
+        runtime: SyncChoice = None,
     ) -> None:
-        self._driver = Driver(send, configuration, size_of, quota, on_undelivered)
+        self._methods = WriterMethods(send, configuration, size_of, quota, on_undelivered)
         if inspect.iscoroutinefunction(send):
             raise TypeError("send is async: use AsyncSinkWriter")
         if inspect.iscoroutinefunction(on_undelivered):
             raise TypeError("on_undelivered is async: use a plain function, or AsyncSinkWriter")
         if quota is not None and inspect.iscoroutinefunction(quota.client.check):
             raise TypeError("quota has an async client: use AsyncSinkWriter, or a blocking client")
-        if runtime not in (None, "threads", "gevent"):
-            raise ValueError(f"runtime must be 'threads', 'gevent' or None, not {runtime!r}")
-        self._runtime_name = runtime
+        require_choice(runtime, "threads", "gevent")
+        self._choice = runtime
 
     def __enter__(self) -> Self:
-        self._driver.check_unused()
-        if self._runtime_name == "gevent" or (self._runtime_name is None and gevent_is_in_use()):
-            from ._gevent import GeventRuntime
-
-            self._runtime = GeventRuntime()
-        else:
-            from ._threads import ThreadRuntime
-
-            self._runtime = ThreadRuntime()
-        coordinator = self._driver.open(self._runtime, self._run)
+        self._methods.check_unused()
+        self._runtime = new_sync_runtime(self._choice)
+        coordinator = self._methods.open(self._runtime, self._run)
         try:
-            self._runtime.coordinate(coordinator.run, coordinator.give_up)
+            coordinator.start()
         except BaseException as error:
             coordinator.close(error)
             raise
@@ -242,21 +234,22 @@ class SinkWriter(_Writer[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._driver.is_forked():  # the records, and the threads, are the parent's
+        if self._methods.is_forked():  # the records, and the threads, are the parent's
             if error is None and self.snapshot():
-                self._driver.check_open()
+                self._methods.check_open()
             return
         try:
             if error is None:
-                self._wait(self._driver.flush(closing=True))
-            self._wait(self._driver.close(error))
+                run(self._methods.flush(closing=True))
+            run(self._methods.close(error))
         except BaseException as interruption:
             error = interruption
-            self._wait(self._driver.close(error))  # also if the first close was cut short
+            run(self._methods.close(error))  # also if the first close was cut short
             raise
         finally:
-            self._runtime.close()
-            self._driver.leave_records_on(error)
+            if not isinstance(self._runtime, ThreadRuntime):  # whose threads end by themselves
+                self._runtime.close()
+            self._methods.leave_records_on(error)
 
     def write(self, record: T, *, timeout: float | None = None) -> None:
         """Buffer a record, waiting up to `timeout` seconds while the buffer is full.
@@ -265,21 +258,16 @@ class SinkWriter(_Writer[T]):
         record, `TimeoutError`, or `SinkError` once the writer has failed. An exception from a
         signal handler, such as `KeyboardInterrupt`, can also come just after the record was taken.
         """
-        size = self._driver.measure(record)
-        if timeout is not None or not self._driver.write_now(record, size):
-            self._wait(self._driver.write(record, size, timeout))
+        size = self._methods.measure(record)
+        if timeout is not None or not self._methods.write_now(record, size):
+            run(self._methods.write(record, size, timeout))
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Wait until every record written so far is delivered or handed back.
 
         After `timeout` seconds it raises `TimeoutError`, and the writer carries on.
         """
-        self._wait(self._driver.flush(timeout))
-
-    def _wait(self, waits: Waits) -> None:
-        with closing(waits):
-            for event, timeout in waits:
-                self._runtime.wait(event, timeout)
+        run(self._methods.flush(timeout))
 
     @staticmethod
     def _run(call: Callable[[], Any], done: Done) -> None:

@@ -1,16 +1,17 @@
 """A runtime's I/O on a simulated host, and the construction that the simulated clients share."""
 
+import errno
 import socket
 from functools import lru_cache
 from textwrap import shorten
 from typing import Any, cast
 
-from ratelimitly_core import AuthKeyInfo, RequestPolicy, default_request_policy, encode_auth_key
+from ratelimitly_core import RequestPolicy, default_request_policy, encode_auth_key
 from ratelimitly_core.testing import CheckedEngine, Host, Simulation
 
 from .._client.base import OwnClient
-from .._io.runtime import Callback, Runtime
-from .._io.settings import Sources
+from .._runtimes.base import Callback, Runtime, do_nothing
+from .._stores.settings import Sources
 
 _RECEIVE_BUFFER_SIZE = 4 << 20
 _SUPPLIED_BY_THE_SIMULATION = ("auth_key", "resolver", "dns_server", "clock_ms", "socket_factory")
@@ -28,7 +29,7 @@ class _Socket:
     def recv(self, size: int) -> bytes:
         data = self._host.receive()
         if data is None:
-            raise BlockingIOError
+            raise BlockingIOError(errno.EAGAIN, "no datagram is waiting")
         return data[:size]
 
     def bind(self, address: tuple[str, int]) -> None:
@@ -55,7 +56,7 @@ class OnHost(Runtime):
     def __init__(self, host: Host) -> None:
         super().__init__()
         self.host = host
-        self._cancel_timer: Callback = bool
+        self._cancel_timer: Callback = do_nothing
         self._watched: socket.socket | None = None
         self._closed = False
 
@@ -93,7 +94,7 @@ class OnHost(Runtime):
         self._closed = True
 
 
-class SimulatedBase(OwnClient[Any]):
+class SimulatedBase(OwnClient):
     def __init__(
         self,
         simulation: Simulation | None = None,
@@ -123,15 +124,14 @@ class SimulatedBase(OwnClient[Any]):
         """Where to inject faults, and to read the ledger and the timeline."""
         return self._simulation
 
-    def _sources(self, auth_info: AuthKeyInfo) -> Sources:
-        return Sources(self._host.make_engine, self._host.random_bytes)
+    def _sources(self) -> Sources:
+        return Sources(self._host.random_bytes, self._host.make_engine)
 
     def _explain(self, error: object) -> None:
         if isinstance(error, Exception):
             self._simulation.timeline.attach(error)
 
     def _assert_idle(self) -> None:
-        # Without a link there was no call.
-        binding = self._session.binding
-        if binding.link and isinstance(binding.engine, CheckedEngine):
-            binding.engine.assert_idle()
+        engine = getattr(self._session.binding.store, "engine", None)  # none without a call
+        if isinstance(engine, CheckedEngine):
+            engine.assert_idle()

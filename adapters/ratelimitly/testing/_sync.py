@@ -2,9 +2,9 @@
 
 from math import isfinite
 
-from ratelimitly_core._checks import require_number
+from ratelimitly_core.checks import require_number
 
-from .._io.runtime import Flag
+from .._runtimes.base import Flag
 from ..embedding import BaseSyncClient, SyncRuntime
 from ._host_runtime import OnHost, SimulatedBase
 
@@ -40,7 +40,7 @@ class SimulatedClient(SimulatedBase, BaseSyncClient):
         """What the code under test should call in place of `time.sleep`."""
         if not isfinite(require_number("seconds", seconds, zero_allowed=True)):
             raise ValueError("seconds must be finite")
-        self._host.run_until(bool, self._simulation.now_ms + seconds * 1000)
+        self._host.run_until(lambda: False, self._simulation.now_ms + seconds * 1000)
 
     def monotonic(self) -> float:
         """What the code under test should call in place of `time.monotonic`."""

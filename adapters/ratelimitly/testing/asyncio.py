@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ratelimitly_core import RequestPolicy
+from ratelimitly_core.steps import Signal
 from ratelimitly_core.testing import Host, Simulation
 
-from .._io.runtime import AsyncRuntime, Signal
 from .._runtimes.asyncio import AsyncioRuntime
+from .._runtimes.base import AsyncRuntime
 from ..asyncio import Client
 from ._host_runtime import OnHost, SimulatedBase
 from ._virtual_loop import VirtualLoop

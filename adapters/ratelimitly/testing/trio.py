@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from typing import Any
 
+from ratelimitly_core.steps import Signal
 from ratelimitly_core.testing import Host, Simulation
 
 from .._extras import needs_extra
-from .._io.runtime import AsyncRuntime, Callback, Signal
+from .._runtimes.base import AsyncRuntime, Callback
 from ._host_runtime import OnHost, SimulatedBase
 
 with needs_extra("trio"):
@@ -22,7 +23,7 @@ _ROUNDING_MS = 1e-6
 
 
 class _SimulatedTrioRuntime(OnHost, AsyncRuntime):
-    """A real trio runtime does the waiting, and its timer keeps the simulation level."""
+    """A real trio runtime does the waiting, and its timer moves the simulation on."""
 
     def __init__(self, simulation: Simulation, host: Host, in_step: Callable[[], bool]) -> None:
         super().__init__(host)
@@ -32,7 +33,7 @@ class _SimulatedTrioRuntime(OnHost, AsyncRuntime):
         self.busy_message = self._trio.busy_message
 
     def now_ms(self) -> float:
-        # A task can wake before the timer does, so reading the simulation's time brings it level.
+        # A task can wake before the timer does, so reading the simulation's time catches it up.
         # But one of the driver's steps must not start another inside itself.
         return self.host.now_ms if self._in_step() else self._simulation.now_ms
 
@@ -81,11 +82,13 @@ class SimulatedClient(SimulatedBase, Client):
             self._assert_idle()
 
     def close(self) -> None:
-        _ = self._simulation.now_ms  # which brings it level
+        _ = self._simulation.now_ms  # reading this runs the simulation up to trio's time
         super().close()
 
     def new_runtime(self) -> AsyncRuntime:
         session = self._session
         return _SimulatedTrioRuntime(
-            self._simulation, self._host, lambda: session.binding.link.in_step
+            self._simulation,
+            self._host,
+            lambda: bool(session.binding.store and session.binding.store.is_nested()),
         )

@@ -1,12 +1,12 @@
 """The judge behind the middlewares and the framework integrations, and what it takes and gives."""
 
-from ._books import MiddlewareStatistics
-from ._check import Check
-from ._judge import AsyncJudge, Judge
+from ratelimitly_core.web.check import Check
+from ratelimitly_core.web.request import Request, decision_of
+from ratelimitly_core.web.response import Response, rate_limit_headers, response_for
+from ratelimitly_core.web.verdict import Verdict
+
+from ._judge import AsyncJudge, Judge, MiddlewareStatistics
 from ._keys import by_address, by_header
-from ._request import Request, decision_of
-from ._response import Response, rate_limit_headers, response_for
-from ._verdict import Verdict
 
 __all__ = [
     "AsyncJudge",

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from ._response import require_header_name
+from ratelimitly_core.web.response import require_header_name
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "off", "0", ""), False)

@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from ratelimitly_core import NoDecision
+from ratelimitly_core.web.response import Headers, Response, render
+from ratelimitly_core.web.verdict import Verdict
 
-from .._client.interfaces import AsyncClient
+from .._client.asynchronous import AsyncClient
 from ._judge import AsyncJudge
 from ._log import logger
-from ._response import Headers, Response, render
-from ._verdict import Verdict
 
 _Message = MutableMapping[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]

@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ratelimitly_core.web.judging import Raw
+from ratelimitly_core.web.request import DECISION_KEY
+from ratelimitly_core.web.verdict import Verdict
+
 from .._extras import needs_extra
 from ..blocking import Client
 from ._arguments import require_known
-from ._judge import Judge, Raw
-from ._request import DECISION_KEY
+from ._judge import Judge
 from ._rules import Site, SiteOptions
-from ._verdict import Verdict
 
 with needs_extra("django"):
     from django.conf import settings

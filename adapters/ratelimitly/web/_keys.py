@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from ratelimitly_core._checks import require_int
+from ratelimitly_core.checks import require_int
+from ratelimitly_core.web.request import Request, quoted
 
 from .._log import Throttle
 from ._addresses import (
@@ -21,7 +22,6 @@ from ._addresses import (
 )
 from ._arguments import read_header_name
 from ._log import log_sparingly
-from ._request import Request, quoted
 
 KeyFunction = Callable[[Request | Mapping[str, Any]], str]
 

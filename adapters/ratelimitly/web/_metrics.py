@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from ratelimitly_core.web.verdict import Verdict
+
 from .._extras import needs_extra
 from .._version import __version__
-from ._verdict import Verdict
 
 with needs_extra("metrics", "opentelemetry"):
     from opentelemetry.metrics import MeterProvider, get_meter

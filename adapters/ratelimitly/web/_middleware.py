@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from .._client.interfaces import AsyncClient, SyncClient
-from ._books import MiddlewareStatistics
-from ._check import Check, Limits, as_check
-from ._judge import BaseJudge, ChooseLimits, OnUnavailable, Respond
-from ._verdict import Verdict
+from ratelimitly_core.web.check import Check, Limits, as_check
+from ratelimitly_core.web.judging import ChooseLimits, OnUnavailable, Respond
+from ratelimitly_core.web.verdict import Verdict
+
+from .._client.asynchronous import AsyncClient
+from .._client.sync import SyncClient
+from ._judge import BaseJudge, MiddlewareStatistics
 
 _App = TypeVar("_App")
 _Client = TypeVar("_Client", bound=SyncClient | AsyncClient)
@@ -28,7 +30,7 @@ class Middleware(Generic[_App, _Client, _Judge]):
         rate_headers: bool = False,
         respond: Respond | None = None,
         shadow: bool = False,
-        max_local_buckets: int = 16_384,
+        max_local_buckets: int = 100_000,
         reset_headers: str | Iterable[str] = (),
         on_verdict: Callable[[Verdict], object] | None = None,
     ) -> None:

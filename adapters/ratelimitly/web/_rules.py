@@ -6,10 +6,12 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from ratelimitly_core import Guard, Limit
+from ratelimitly_core.arguments import MOST_LIMITS
+from ratelimitly_core.web.check import Check, is_exempt
+from ratelimitly_core.web.judging import Raw
 
 from ._arguments import read_methods, require_arguments
-from ._check import Check, is_exempt
-from ._judge import MOST_LIMITS, Options, Raw
+from ._judge import Options
 from ._keys import KeyFunction, by_address
 
 Rates = str | Limit | Guard | Check | Sequence[str | Limit | Guard]
@@ -79,7 +81,7 @@ class Rule:
                 raise ValueError("limits is empty: give a rate, a Limit or a Guard")
         rates = [each for each in self.fixed if isinstance(each, Limit)]
         if len(rates) > MOST_LIMITS:
-            raise ValueError(f"servers take {MOST_LIMITS} limits in a request, not {len(rates)}")
+            raise ValueError(f"a request takes {MOST_LIMITS} limits, not {len(rates)}")
         if cost is not None and not callable(cost):
             for limit in rates or [Limit("", "1/s")]:
                 limit.cost(cost)

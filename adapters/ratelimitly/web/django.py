@@ -6,14 +6,15 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any, TypeVar
 
+from ratelimitly_core.web.response import render
+from ratelimitly_core.web.verdict import Verdict
+
 from .._extras import needs_extra
 from ._decorated import View, decorate
 from ._django_settings import project, user_id
 from ._judge import Judge, refuse_async
 from ._keys import by_header
-from ._response import render
 from ._rules import ADDRESS, FUNCTION, Question, Rates, Rule
-from ._verdict import Verdict
 
 with needs_extra("django"):
     from asgiref.sync import iscoroutinefunction, sync_to_async

@@ -8,21 +8,24 @@ response out. A dependency with `yield` could do that too, but costs more than a
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import isawaitable
 from typing import Any, NamedTuple, NoReturn, TypeVar, Unpack
 
-from ratelimitly_core import Limit
+from ratelimitly_core.checks import BadCost
+from ratelimitly_core.web.check import is_exempt
+from ratelimitly_core.web.judging import OnUnavailable
+from ratelimitly_core.web.request import Request
+from ratelimitly_core.web.response import Response
+from ratelimitly_core.web.verdict import Verdict
 
-from .._client.interfaces import AsyncClient
+from .._client.asynchronous import AsyncClient
+from .._client.runners import run_async
 from .._extras import needs_extra
 from ._arguments import require_known
 from ._asgi import App, Lifespan, refuse, watched
-from ._check import is_exempt, was_raised_in
-from ._judge import AsyncJudge, OnUnavailable
+from ._judge import AsyncJudge
 from ._keys import ConflictingHeaders
-from ._request import Request
-from ._response import Response
 from ._rules import Question, Rates, Rule, Site, SiteOptions
-from ._verdict import Verdict
 
 with needs_extra("fastapi"):
     from fastapi import Depends, FastAPI, HTTPException, params
@@ -71,7 +74,7 @@ class _Application:
         self.routes: dict[int, list[_Route]] = {}
 
 
-class _Visit:
+class _RequestState:
     """One request's state."""
 
     def __init__(self, application: _Application, scope: Any, send: Any) -> None:
@@ -87,7 +90,7 @@ class _Visit:
 
     def follow(self, verdict: Verdict) -> None:
         self.verdicts.append(verdict)
-        if verdict.refusal or verdict._standings or verdict.is_timing:
+        if verdict.refusal or verdict._decisions or verdict.is_timing:
             self._send = watched(self._plain_send, self.application.judge, self.verdicts)
         if (refusal := verdict.refusal) is not None:
             self.replacement = refusal if verdict._is_custom else None
@@ -95,7 +98,8 @@ class _Visit:
             raise HTTPException(refusal.status, detail, dict(refusal.headers))
 
     async def refuse_invalid(self, error: ValueError | OverflowError) -> None:
-        self.follow(await self.application.judge._refuse_invalid(Request(self.scope), error))
+        judging = self.application.judge._judging
+        self.follow(await run_async(judging.refuse_invalid(Request(self.scope), error)))
 
     async def ask_late(self) -> None:
         """The request is ending before its last limit was reached."""
@@ -135,7 +139,7 @@ class Limiter:
     def __init__(self, app: FastAPI | None = None, **settings: Unpack[_Settings]) -> None:
         require_known(settings, _Settings.__annotations__)
         self._settings = settings
-        self._visit_key = f"ratelimitly.fastapi.{id(self)}"
+        self._state_key = f"ratelimitly.fastapi.{id(self)}"
         self._application: _Application | None = None
         self._rules: dict[object, Rule] = {}
         self._exempt: set[object] = set()
@@ -152,7 +156,7 @@ class Limiter:
         for rule in self._rules.values():
             application.judge._require_sendable(rule.fixed)
         self._application = application
-        app.add_middleware(_Layer, application, self._visit_key)
+        app.add_middleware(_Layer, application, self._state_key)
         # Innermost, so that a refusal which it sends gets the others' headers, such as CORS's.
         app.user_middleware.append(app.user_middleware.pop(0))
         plain_openapi = app.openapi
@@ -198,18 +202,18 @@ class Limiter:
 
     def _new_dependency(self, rule: Rule) -> Callable[..., Any]:
         async def rate_limit(connection: HTTPConnection) -> None:
-            await self._add(self._visit_of(connection.scope), connection, rule, None)
+            await self._add(self._state_of(connection.scope), connection, rule, None)
 
         return rate_limit
 
-    async def _watch(self, connection: HTTPConnection) -> AsyncIterator[_Visit]:
+    async def _watch(self, connection: HTTPConnection) -> AsyncIterator[_RequestState]:
         """It comes before a function that chooses limits. FastAPI throws that one's errors in."""
-        visit = self._visit_of(connection.scope)
+        state = self._state_of(connection.scope)
         try:
-            yield visit
+            yield state
         except ValueError as error:
-            if visit.awaited and _is_bad_request(error):
-                await visit.refuse_invalid(error)
+            if state.awaited and _is_bad_request(error):
+                await state.refuse_invalid(error)
                 raise HTTPException(400) from error  # shadow mode can't resume a dependency
             raise
 
@@ -224,44 +228,44 @@ class Limiter:
         watch, choose = Depends(self._watch), Depends(rule.choose)
 
         async def rate_limit(
-            connection: HTTPConnection, visit: Any = watch, chosen: Any = choose
+            connection: HTTPConnection, state: Any = watch, chosen: Any = choose
         ) -> None:
-            await self._add(visit, connection, rule, chosen)
+            await self._add(state, connection, rule, chosen)
 
         return rate_limit
 
-    def _visit_of(self, scope: Any) -> _Visit:
-        visit: _Visit | None = scope.get(self._visit_key)
-        if visit is None:
+    def _state_of(self, scope: Any) -> _RequestState:
+        state: _RequestState | None = scope.get(self._state_key)
+        if state is None:
             raise RuntimeError("call limiter.init_app(app) before the application serves")
-        if visit.question is None:
-            route = self._route_of(visit.application, scope)
-            visit.scope = scope  # a middleware on the way may have made a copy
-            visit.question = Question(visit.application.site, route.name, scope)
-            visit.is_exempt = route.is_exempt
+        if state.question is None:
+            route = self._route_of(state.application, scope)
+            state.scope = scope  # a middleware on the way may have made a copy
+            state.question = Question(state.application.site, route.name, scope)
+            state.is_exempt = route.is_exempt
             overrides = getattr(scope["app"], "dependency_overrides", None)
-            visit.awaited = set(
+            state.awaited = set(
                 self._rules_of(route.route, overrides) if overrides else route.rules
             )
-        return visit
+        return state
 
     async def _add(
-        self, visit: _Visit, connection: HTTPConnection, rule: Rule, chosen: object
+        self, state: _RequestState, connection: HTTPConnection, rule: Rule, chosen: object
     ) -> None:
-        question, scope, result = visit.question, connection.scope, visit.application.judge._result
+        question, scope = state.question, connection.scope
         assert question is not None
         kind = question.kind_of(rule)
-        if rule.covers(scope.get("method", "GET")) and not (visit.is_exempt or is_exempt(chosen)):
+        if rule.covers(scope.get("method", "GET")) and not (state.is_exempt or is_exempt(chosen)):
             try:
-                key = await result(rule.key(connection)) if rule.key else None
-                cost = await result(rule.cost(connection)) if callable(rule.cost) else rule.cost
+                key = await _awaited(rule.key(connection)) if rule.key else None
+                cost = await _awaited(rule.cost(connection)) if callable(rule.cost) else rule.cost
                 question.add(rule, chosen, kind, key, cost)
             except (ValueError, OverflowError) as error:
-                await visit.refuse_invalid(error)
-        visit.awaited.discard(rule)
-        if not visit.awaited:
+                await state.refuse_invalid(error)
+        state.awaited.discard(rule)
+        if not state.awaited:
             limits = question.take()
-            visit.follow(await visit.application.judge.decide(scope, lambda _: limits))
+            state.follow(await state.application.judge.decide(scope, lambda _: limits))
 
     # Routes
 
@@ -323,36 +327,40 @@ class Limiter:
 class _Layer:
     """Readies the client, and sees every response, also one that a route builds itself."""
 
-    def __init__(self, app: App, application: _Application, visit_key: str) -> None:
+    def __init__(self, app: App, application: _Application, state_key: str) -> None:
         self.app = app
         self._application = application
-        self._visit_key = visit_key
+        self._state_key = state_key
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         judge = self._application.judge
         if scope["type"] == "lifespan":
             await Lifespan(judge._client, receive, send).run(self.app, scope)
             return
-        visit = scope[self._visit_key] = _Visit(self._application, scope, send)
+        state = scope[self._state_key] = _RequestState(self._application, scope, send)
         try:
-            await self.app(scope, receive, visit.send)
+            await self.app(scope, receive, state.send)
         except Exception:
-            if not visit.question:
+            if not state.question:
                 raise
-            await visit.ask_late()
-            if visit.replacement is None:
+            await state.ask_late()
+            if state.replacement is None:
                 raise
         finally:
-            for verdict in visit.verdicts:
+            for verdict in state.verdicts:
                 if verdict.is_timing:
                     await judge.finish(verdict)
-        if visit.replacement is not None:
-            await visit.send_replacement(receive)
+        if state.replacement is not None:
+            await state.send_replacement(receive)
+
+
+async def _awaited(returned: Any) -> Any:
+    return await returned if isawaitable(returned) else returned
 
 
 def _is_bad_request(error: ValueError) -> bool:
     """Any dependency may have raised it, so only errors of our own are put down to the caller."""
-    return isinstance(error, ConflictingHeaders) or was_raised_in(error, Limit.cost)
+    return isinstance(error, ConflictingHeaders | BadCost)
 
 
 def _refusal_document(description: str) -> dict[str, Any]:

@@ -6,14 +6,16 @@ from functools import wraps
 from inspect import iscoroutinefunction, unwrap
 from typing import Any, NamedTuple, TypeVar, Unpack
 
-from .._client.interfaces import SyncClient
+from ratelimitly_core.web.judging import OnUnavailable
+from ratelimitly_core.web.response import render
+from ratelimitly_core.web.verdict import Verdict
+
+from .._client.sync import SyncClient
 from .._extras import needs_extra
 from ._arguments import require_arguments, require_known
 from ._decorated import Note, View, decorate, note_on
-from ._judge import Judge, OnUnavailable, refuse_async
-from ._response import render
+from ._judge import Judge, refuse_async
 from ._rules import Question, Rates, Rule, Site, SiteOptions
-from ._verdict import Verdict
 
 with needs_extra("flask"):
     import flask
@@ -43,7 +45,7 @@ class _Route(NamedTuple):
     beside: tuple[Rule, ...] | None
 
 
-class _Visit:
+class _RequestState:
     """One request's state."""
 
     __slots__ = ("application", "route", "verdicts")
@@ -84,7 +86,7 @@ class Limiter:
     def __init__(self, app: flask.Flask | None = None, **settings: Unpack[_Settings]) -> None:
         require_known(settings, _Settings.__annotations__)
         self._settings = settings
-        self._visit_key = f"ratelimitly.flask.{id(self)}"
+        self._state_key = f"ratelimitly.flask.{id(self)}"
         self._applications: weakref.WeakKeyDictionary[flask.Flask, _Application]
         self._applications = weakref.WeakKeyDictionary()
         self._rules: list[Rule] = []
@@ -165,11 +167,11 @@ class Limiter:
 
         def ask() -> None:
             request = _request()
-            visit = request.environ.get(self._visit_key)
-            if visit is None:
+            state = request.environ.get(self._state_key)
+            if state is None:
                 raise RuntimeError("call limiter.init_app(app) before the application serves")
-            inherited = () if visit.verdicts else visit.route.beside or ()
-            self._ask(visit, request, (*inherited, *rules))
+            inherited = () if state.verdicts else state.route.beside or ()
+            self._ask(state, request, (*inherited, *rules))
 
         @wraps(view)
         def limited(*args: Any, **kwargs: Any) -> Any:
@@ -192,36 +194,36 @@ class Limiter:
             route = self._route_of(application, request, endpoint)
             if request.url_rule and request.url_rule.methods:  # else callers can invent methods
                 application.routes[endpoint, request.method] = route
-        visit = request.environ[self._visit_key] = _Visit(application, route)
+        state = request.environ[self._state_key] = _RequestState(application, route)
         if route.beside is None:
-            self._ask(visit, request, route.alone)
+            self._ask(state, request, route.alone)
 
     def _after_request(self, response: flask.Response) -> flask.Response:
         request = _request()
-        visit = request.environ.get(self._visit_key)
-        if visit is None:
+        state = request.environ.get(self._state_key)
+        if state is None:
             return response
-        if not visit.verdicts and visit.route.beside is not None:
+        if not state.verdicts and state.route.beside is not None:
             # Something answered before the view's decorator was reached, as a failed sign-in does.
-            visit.route = visit.route._replace(beside=None)
+            state.route = state.route._replace(beside=None)
             try:
-                self._ask(visit, request, visit.route.alone)
+                self._ask(state, request, state.route.alone)
             except HTTPException as refusal:
                 response.close()
                 app = flask.current_app
                 response = app.make_response(app.handle_user_exception(refusal))
-        for verdict in reversed(visit.verdicts):
+        for verdict in reversed(state.verdicts):
             if verdict.is_timing:
-                visit.application.judge.finish(verdict, response.status_code)
+                state.application.judge.finish(verdict, response.status_code)
             response.headers.extend(verdict.headers(name for name, _ in response.headers))
         return response
 
-    def _ask(self, visit: _Visit, request: flask.Request, rules: Iterable[Rule]) -> None:
-        question = Question(visit.application.site, request.endpoint or "", request.environ)
-        verdict = visit.application.judge.decide(
+    def _ask(self, state: _RequestState, request: flask.Request, rules: Iterable[Rule]) -> None:
+        question = Question(state.application.site, request.endpoint or "", request.environ)
+        verdict = state.application.judge.decide(
             request.environ, lambda _: question.add_all(rules, request.method).take()
         )
-        visit.verdicts.append(verdict)
+        state.verdicts.append(verdict)
         if (refusal := verdict.refusal) is None:
             return
         if verdict._is_custom:

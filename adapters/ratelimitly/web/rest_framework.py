@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from ratelimitly_core import Limit
+from ratelimitly_core.web.response import Response
 
 from .._extras import needs_extra
 from ._django_settings import project, user_id
 from ._keys import KeyFunction, by_address
-from ._response import Response
 
 with needs_extra("django"):
     from django.conf import settings

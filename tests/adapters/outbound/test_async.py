@@ -179,7 +179,7 @@ async def test_a_request_without_a_decision_holds_up_no_other(library):
 
 @in_virtual_time
 async def test_the_origin_held_longest_ago_is_forgotten_first(library, monkeypatch):
-    monkeypatch.setattr("ratelimitly.outbound._clearance._MAX_HELD_ORIGINS", 2)
+    monkeypatch.setattr("ratelimitly_core.outbound._MAX_HELD_ORIGINS", 2)
     answers = [library.Response(429, headers={"Retry-After": "9"}) for _ in range(4)]
     async with trio_client() as client:
         session, _ = mocked(library, client, *answers)

@@ -95,7 +95,7 @@ def test_without_threads_a_call_is_made_by_its_caller(settings, monkeypatch):
 
     with Client(**settings, report_delay_ms=60_000, max_in_flight=1) as client:
         client.warm_up()
-        settle(lambda: not client._link()._keeper().is_at_work(), time.sleep)
+        settle(lambda: not client._store()._link._background_thread().is_at_work(), time.sleep)
         monkeypatch.setattr("_thread.start_new_thread", refuse)
         assert client.check(ORDERS)
         assert client.statistics().granted == 1
@@ -108,7 +108,7 @@ def test_pickling_says_to_make_a_client_in_each_process(settings, duplicate):
 
 
 @pytest.mark.parametrize(("seconds_for_each_send", "joins"), [(0, True), (0.01, False)])
-def test_a_caller_joins_the_keepers_crowd_only_while_it_keeps_up(
+def test_a_caller_joins_the_background_threads_crowd_only_while_it_keeps_up(
     settings, muted, monkeypatch, seconds_for_each_send, joins
 ):
     def note(sent):
@@ -116,12 +116,12 @@ def test_a_caller_joins_the_keepers_crowd_only_while_it_keeps_up(
         time.sleep(seconds_for_each_send)
 
     if joins:  # a busy test machine must not count as a thread that computes
-        monkeypatch.setattr("ratelimitly._runtimes.keeper._SLOW_JOB_MS", 60_000)
-    monkeypatch.setattr("ratelimitly._runtimes.pool._MAX_LANES", 1)
+        monkeypatch.setattr("ratelimitly._stores.service.background._SLOW_JOB_MS", 60_000)
+    monkeypatch.setattr("ratelimitly._stores.service.pool._MAX_LANES", 1)
     senders = []
     with Client(**settings, socket_factory=Tap(note)) as client, ThreadPoolExecutor(20) as pool:
         client.warm_up()
-        [lane] = client._link()._lanes
+        [lane] = client._store()._link._lanes
         lane.borrower[None] = "somebody"
         for _ in range(20):
             pool.submit(outcome_of, lambda: client.check(ORDERS))

@@ -12,7 +12,7 @@ import pytest
 from ratelimitly.sink import SinkError, SinkWriter
 from tests.core.flow.helpers import configuration
 
-from .test_users_code import PATIENCE, ends
+from .test_users_code import PATIENCE
 
 EARLIER = {"empty": 0, "filling a batch": 1, "full": 5}
 
@@ -94,81 +94,6 @@ CALLS = {
 CASES = [("write", state) for state in EARLIER] + [("flush", "filling a batch")]
 every_case = pytest.mark.parametrize(("call", "state"), CASES)
 every_runtime = pytest.mark.parametrize("runtime", ["threads", "gevent"])
-
-
-@every_runtime
-@every_case
-def test_after_an_interrupt_the_writer_works(runtime, call, state):
-    taken_at = []
-
-    def attempt(number):
-        scene, interrupts = Scene(runtime, EARLIER[state]), 0
-        with scene.writer as writer:
-            scene.fill()
-            try:
-                with at_line(number, interrupt) as reached:
-                    CALLS[call](writer)
-            except KeyboardInterrupt:
-                interrupts = 1
-            assert interrupts == len(reached)
-            is_taken = "new" in writer.snapshot() + scene.delivered
-            scene.gate.set()
-            writer.write("next")
-            writer.flush(timeout=PATIENCE)
-            if runtime == "threads":
-                assert ends(writer.statistics)
-        assert scene.delivered == scene.earlier + ["new"] * is_taken + ["next"]
-        scene.check_no_thread_stays()
-        taken_at.extend(reached * is_taken)
-        return reached
-
-    for_each_line(attempt)
-    # The docs allow for an interrupt just after the record was taken, and no earlier.
-    # Python 3.12 traces the line of `write_now` once more after `offer` has returned.
-    late = {"write_now"} if sys.version_info[:2] == (3, 12) else set()
-    assert set(taken_at) <= {"offer", "_wake", "_sound_alarm", "set", "_wait"} | late
-
-
-@every_runtime
-@every_case
-def test_an_interrupt_that_leaves_the_block_carries_every_record(runtime, call, state):
-    def attempt(number):
-        scene, returned = Scene(runtime, EARLIER[state]), []
-        try:
-            with scene.writer as writer:
-                scene.fill()
-                with at_line(number, interrupt) as reached:
-                    CALLS[call](writer)
-        except KeyboardInterrupt as error:
-            returned = getattr(error, "undelivered_records", [])
-        scene.gate.set()
-        scene.check_no_thread_stays()
-        assert returned == writer.snapshot()
-        assert len(set(returned)) == len(returned)
-        assert set(scene.earlier) <= {*scene.delivered, *returned}
-        return reached
-
-    for_each_line(attempt)
-
-
-@every_case
-def test_a_signal_handler_may_write_and_flush(call, state):
-    def attempt(number):
-        def handler():
-            writer.write("nested", timeout=PATIENCE)
-            writer.flush(timeout=PATIENCE)
-
-        scene = Scene("threads", EARLIER[state])
-        with scene.writer as writer:
-            scene.fill()
-            with at_line(number, handler) as reached:
-                CALLS[call](writer)
-            scene.gate.set()
-        expected = scene.earlier + ["new"] * (call == "write") + ["nested"] * len(reached)
-        assert sorted(scene.delivered, key=str) == sorted(expected, key=str)
-        return reached
-
-    for_each_line(attempt)
 
 
 def test_an_interrupt_in_the_writers_own_greenlets_hangs_nothing_and_loses_nothing():

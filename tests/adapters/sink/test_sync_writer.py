@@ -261,7 +261,7 @@ def test_threads_end_with_the_writer():
 
 
 def test_stuck_threads_are_bounded(monkeypatch):
-    monkeypatch.setattr("ratelimitly.sink._threads._MAX_STUCK_THREADS", 3)
+    monkeypatch.setattr("ratelimitly._runtimes.threads._MAX_STUCK_THREADS", 3)
     gate = threading.Event()
     config = configuration(request_timeout_ms=20, retry_backoff_ms=1, max_attempts=1000)
     with (
@@ -309,7 +309,7 @@ def test_gevent_is_detected_and_its_hub_never_blocks(run):
 
 
 def test_missing_gevent_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "ratelimitly.sink._gevent", raising=False)
+    monkeypatch.delitem(sys.modules, "ratelimitly._runtimes.gevent", raising=False)
     monkeypatch.setitem(sys.modules, "gevent.pool", None)
     with pytest.raises(ImportError, match=r"ratelimitly-core\[gevent\]"):
         SinkWriter(print, configuration(), runtime="gevent").__enter__()

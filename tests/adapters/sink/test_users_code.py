@@ -159,7 +159,7 @@ def test_a_flush_waits_for_listeners_but_not_for_ever(runtime, monkeypatch):  # 
     strategy = flow.MetricsEnabledRateLimitingStrategy(flow.NoOpRateLimitingStrategy(), metrics)
     with runtime.writer(lambda batch: None, rate_limiting_strategy=strategy) as writer:
         for wait_ms in (30_000, 10):
-            monkeypatch.setattr("ratelimitly.sink._driver._LISTENER_WAIT_MS", wait_ms)
+            monkeypatch.setattr("ratelimitly.sink._methods._LISTENER_WAIT_MS", wait_ms)
             writer.write(1)
             writer.flush()
             assert len(metrics.histograms["request_latency"]) == 1

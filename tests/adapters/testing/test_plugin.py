@@ -46,7 +46,13 @@ def test_the_installed_plugin_serves_a_users_project(tmp_path):
 def test_loading_the_plugin_loads_no_client():
     program = "import sys, ratelimitly._pytest_plugin; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    heavy = {"cryptography", "dns", "hypothesis", "ratelimitly._io.driver", "ratelimitly.local"}
+    heavy = {
+        "cryptography",
+        "dns",
+        "hypothesis",
+        "ratelimitly._stores.service.driver",
+        "ratelimitly.local",
+    }
     assert "pytest" in loaded and not heavy & loaded
 
 
@@ -85,6 +91,6 @@ def test_without_the_setting_nothing_changes(tmp_path):
         "import os, sys\n"
         "def test_it():\n"
         "    assert os.environ['RATELIMITLY_AUTH_KEY'] == 'mine'\n"
-        "    assert 'ratelimitly._memory' not in sys.modules\n"
+        "    assert 'ratelimitly._stores.memory' not in sys.modules\n"
     )
     assert "1 passed" in run_pytest(tmp_path, RATELIMITLY_AUTH_KEY="mine")

@@ -237,7 +237,7 @@ async def later():
         (lambda limiter: limiter.limit("5/mintue"), "mintue"),
         (lambda limiter: limiter.limit([]), "empty"),
         (lambda limiter: limiter.limit(5), "10/minute"),
-        (lambda limiter: limiter.limit([f"{n}/s" for n in range(17)]), "16 limits"),
+        (lambda limiter: limiter.limit([f"{n}/s" for n in range(1, 41)]), "39 limits"),
         (lambda limiter: limiter.limit("1/s", cost=70_000), "cost"),
         (lambda limiter: limiter.limit("1/s", key="user"), "key must be a function"),
         (lambda limiter: limiter.limit("1/s", methods=[]), "HTTP methods"),

@@ -4,7 +4,6 @@ import logging
 import time
 from dataclasses import replace
 from pkgutil import resolve_name
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +14,6 @@ from ratelimitly import Decision, Denied, Guard, Limit, NoServers, TimedOut
 from ratelimitly.local import new_auth_key
 from ratelimitly.metrics import OpenTelemetryWebMetrics
 from ratelimitly.web import Check, MiddlewareStatistics, Response, by_address, by_header
-from ratelimitly_core.ledger import OwnGrants
 
 TWO = Limit("two", "2/hour")
 TEN = Limit("ten", "10/hour")
@@ -237,13 +235,11 @@ def test_the_default_wait_covers_the_first_lookup(web):
     assert web.ask().status == 200
 
 
-def test_the_default_wait_follows_the_policy_once_started(web, monkeypatch):
+def test_the_default_wait_follows_the_policy_once_started(web):
     client = web.new_client(unit_ms=200)
-    admit, timeouts, clock = client.admit, [], [100]
-    client.admit = lambda *items, label, timeout: timeouts.append(timeout) or admit(*items)
-    monkeypatch.setattr(
-        "ratelimitly.web._judge.BaseJudge._clock", lambda _: lambda: clock[0] * 1000
-    )
+    check, timeouts, clock = client.check, [], [100]
+    client.check = lambda *items, label, timeout: timeouts.append(timeout) or check(*items)
+    client._now_ms = lambda: clock[0] * 1000
     web.wrap([TEN], client=client)
     for clock[0] in (100, 101, 102, 999):
         web.ask()
@@ -301,32 +297,6 @@ def test_a_long_stream_is_timed_to_its_first_byte(web):
     assert web.decisions[1].guards[0].latency_ms < 500
 
 
-def test_a_fake_client_will_do_and_its_failed_report_changes_nothing(web):
-    class Block:
-        def __enter__(self):
-            return decision
-
-        def __exit__(self, *error):
-            reports.append(error[0])
-            raise OSError("the report failed")
-
-        async def __aenter__(self):
-            return decision
-
-        async def __aexit__(self, *error):
-            self.__exit__(*error)
-
-    class Fake(Block):
-        def admit(self, *limits, label, timeout):
-            return Block()
-
-    with web.cluster_client() as client:
-        decision, reports = client.check(LENIENT), []
-    web.wrap([LENIENT], client=Fake(), timeout=1)
-    assert web.ask().body == b"hello"
-    assert (web.decisions, reports) == ([decision], [None])
-
-
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
@@ -375,22 +345,6 @@ def test_a_fixed_window_over_the_keys_quota_fails_at_once(web):
         web.wrap([TWO], client=client)
 
 
-def test_a_fake_needs_only_the_three_members(web):
-    real = web.new_client()
-    web.wrap([TWO], client=SimpleNamespace(admit=real.admit, policy=real.policy, warm_up=None))
-    assert web.statuses(3) == [200, 200, 429]
-
-
-def test_a_subclass_of_a_client_still_has_its_admit_called(web):
-    class Halving(web.Client):
-        def admit(self, *limits, **options):
-            return super().admit(*(each.cost(2) for each in limits), **options)
-
-    web.Client = Halving
-    web.wrap([TWO])
-    assert web.statuses(2) == [200, 429]
-
-
 def test_stacked_middlewares_show_the_tightest_limit(web):
     for outer, inner in [(TWO.per(1), TEN), (TEN, TWO.per(2))]:
         web.wrap([inner], rate_headers=True)
@@ -434,21 +388,6 @@ def test_a_listener_that_raises_changes_nothing(web, caplog):
     web.wrap([TWO], on_verdict=lambda verdict: 1 / 0)
     assert web.statuses(3) == [200, 200, 429]
     assert "ZeroDivisionError" in caplog.text
-
-
-def test_a_record_that_an_interrupt_caught_half_way_is_dropped(web, monkeypatch):
-    def interrupted(grants, limits, **times):
-        enter(grants, [TWO.cost(2)], **times)
-        raise TimeoutError
-
-    enter = OwnGrants.enter
-    web.wrap([TWO], on_unavailable="local")
-    monkeypatch.setattr(OwnGrants, "enter", interrupted)
-    monkeypatch.setattr("ratelimitly.web._books._MOST_UNENTERED", 1)
-    with pytest.raises(TimeoutError):
-        web.ask()
-    web.clients[0].close()
-    assert web.ask().status == 200
 
 
 def test_a_plain_grant_repeats_no_work(web, monkeypatch):

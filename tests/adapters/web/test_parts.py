@@ -1,6 +1,5 @@
 """The request view, the key functions, responses and the local stand-in."""
 
-import os
 from ipaddress import ip_network
 
 import pytest
@@ -16,13 +15,8 @@ from ratelimitly import (
     RateLimitResult,
     ResourceResult,
     TimedOut,
-    parse_auth_key,
 )
-from ratelimitly.local import new_auth_key
 from ratelimitly.web import Request, Response, by_address, by_header, response_for
-from ratelimitly_core import Engine, ServerEndpoint
-from ratelimitly_core.ledger import OwnGrants
-from ratelimitly_core.server import Replica
 
 from .helpers import environ_for, scope_for
 
@@ -167,36 +161,6 @@ def test_from_an_outcome_to_a_status(outcome, status, retry_after):
     assert (response.status, response.headers) == (status, {"Retry-After": retry_after})
 
 
-def test_the_stand_in_is_bounded_and_forgets_idle_callers_first():
-    grants, limit = OwnGrants(10), Limit("api", "1/hour")
-    assert grants.decide([limit.per("busy")], now_ms=0)
-    for newcomer in range(100):
-        guard = Guard(str(newcomer), 1)
-        assert grants.decide([limit.per(newcomer)], [guard], now_ms=0)
-        grants.report([guard], 0, failed=False, now_ms=0)
-        assert not grants.decide([limit.per("busy")], now_ms=0)
-    assert (grants._all.bucket_count, grants._all.tracker_count) == (10, 10)
-
-
 _limits = st.builds(
     lambda name, cost: Limit(name, "5/second").cost(cost), st.sampled_from("abc"), st.integers(0, 6)
 )
-
-
-@given(st.lists(st.tuples(st.integers(0, 600), st.lists(_limits, min_size=1, max_size=3))))
-def test_the_stand_in_decides_as_the_server_model_does(requests):
-    auth_info = parse_auth_key(new_auth_key())
-    replica = Replica(auth_info, 1, random_bytes=os.urandom)
-    engine = Engine(auth_info, random_bytes=os.urandom, unix_ms=lambda: 0)
-    engine.set_endpoints([ServerEndpoint(2, ("127.0.0.1", 9), 1, "model")], now_ms=0)
-
-    now_ms, grants = 0, OwnGrants(10)
-    for pause_ms, limits in requests:
-        now_ms += pause_ms
-        engine.submit(limits, now_ms=now_ms)
-        (send,) = engine.events(now_ms=now_ms)
-        reply = replica.receive_datagram(send.data, now_ms=now_ms, unix_ms=0)
-        engine.receive_datagram(reply, now_ms=now_ms)
-        (complete,) = engine.events(now_ms=now_ms)
-        expected, local = Decision(complete.result, limits), grants.decide(limits, now_ms=now_ms)
-        assert (bool(local), local.limits) == (bool(expected), expected.limits)

@@ -8,7 +8,6 @@ import pytest
 from ratelimitly import Limit
 from ratelimitly.testing import SimulatedClient
 from ratelimitly.web import Judge, response_for
-from ratelimitly_core.ledger import OwnGrants
 from ratelimitly_core.testing import Cluster, Partition, Simulation
 
 from .helpers import environ_for
@@ -130,27 +129,6 @@ def test_grants_that_no_server_saw_are_not_waited_for():
     client.check(HOURLY.cost(100))
     client.sleep(wait_of(ask(judge, HOURLY)))
     assert ask(judge, HOURLY).refusal is None
-
-
-def test_replies_that_overtake_each_other_or_stall():
-    client, _ = judges()
-    limit, grants = Limit("two", "2/minute"), OwnGrants(1)
-    denial = client.check(limit.cost(2)) and client.check(limit)
-    grants.enter([limit], asked_ms=500, now_ms=510)
-    grants.enter([limit], asked_ms=0, now_ms=600)
-    assert grants.wait_ms(denial, now_ms=30_000) == 30_600
-    grants.enter([limit], asked_ms=0, now_ms=9000)
-    assert grants.wait_ms(denial, now_ms=30_000) == 30_600
-
-
-def test_the_record_is_bounded_in_grants_too(monkeypatch):
-    monkeypatch.setattr("ratelimitly_core.ledger._own_grants._MOST_GRANTS", 400)
-    grants, limits = OwnGrants(1000), [HOURLY.per(caller) for caller in range(50)]
-    for limit in limits:
-        for _ in range(100):
-            grants.enter([limit], asked_ms=0, now_ms=0)
-    assert grants._all.bucket_count == 4
-    assert not grants.decide(limits[-1:], now_ms=0)
 
 
 def test_reset_headers():

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from functools import partial
 from itertools import count
 
 import pytest
@@ -16,7 +15,6 @@ from ratelimitly_core import (
     Resolve,
     Send,
 )
-from ratelimitly_core.engine import is_interrupt
 from tests.core.engine.rig import (
     ALL,
     DATABASE,
@@ -35,58 +33,12 @@ def named(number, frame):
     raise TimeoutError
 
 
-def starred(*arguments):
-    raise ValueError
-
-
-def deleting(number, frame):
-    del number, frame
-    raise OSError
-
-
-def with_more(first, second, number, frame):
-    del first, second
-    starred()
-
-
 def from_a_handler(handler):
     previous = signal.signal(signal.SIGTERM, handler)
     try:
         signal.raise_signal(signal.SIGTERM)
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def caught(call):
-    try:
-        call()
-    except BaseException as error:
-        return error
-
-
-@pytest.mark.parametrize("handler", [named, starred, deleting, partial(with_more, 1, 2)])
-def test_an_exception_from_a_handler_is_an_interrupt(handler):
-    assert is_interrupt(caught(lambda: from_a_handler(handler)))
-
-
-def test_an_ordinary_error_is_not():
-    def forgets_one(first, second):
-        del second
-        raise ValueError
-
-    def forgets_its_only(first):
-        del first
-        raise ValueError
-
-    def rebinds(*rest):
-        rest = None
-        raise ValueError(rest)
-
-    calls = [partial(named, 1, 2), partial(starred, 1), partial(with_more, 1, 2, 3, 4), rebinds]
-    calls += [partial(forgets_one, 1, 2), partial(forgets_its_only, 1), partial(int, "x")]
-    assert not any(is_interrupt(caught(call)) for call in calls)
-    assert not is_interrupt(ValueError())
-    assert is_interrupt(KeyboardInterrupt())
 
 
 @pytest.mark.parametrize("use", ["first send", "replay", "jitter"])
@@ -140,7 +92,7 @@ def test_an_outcome_is_kept_if_it_was_not_taken_and_else_becomes_a_timeout():
     rig.assert_idle()
 
 
-def test_errands_the_lookup_and_closing_go_on():
+def test_reports_the_lookup_and_closing_go_on():
     rig = Rig(servers=(), report_delay_ms=5)
     kept, dropped = rig.warm_up(), rig.warm_up()
     rig.report([DATABASE.sample(1)])

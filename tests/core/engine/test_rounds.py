@@ -329,7 +329,7 @@ def test_a_failed_delivery_changes_nothing():
 
 
 def no_entropy(size):
-    raise OSError("no entropy")
+    raise OSError(38, "no entropy")
 
 
 @pytest.mark.parametrize("source", [no_entropy, lambda size: bytes(size - 1)])

@@ -63,10 +63,10 @@ def test_a_denial_shrinks_the_batch_to_whole_records(deficit, fits):
 
 
 @pytest.mark.parametrize(("per", "deficit"), [("record", 28), ("request", 2)])
-def test_when_nothing_fits_it_waits_for_the_deficit(per, deficit):
+def test_when_nothing_fits_it_asks_again_after_a_tenth_of_the_window(per, deficit):
     policy, machine = asking(LIMIT.cost(3), per=per)
     assert decide(policy, machine, deficit) == []
-    assert machine.deadline_ms == pytest.approx(NOW_MS + 10 * deficit, abs=1e-6)
+    assert machine.deadline_ms == pytest.approx(NOW_MS + LIMIT.window_size_ms / 10, abs=1e-6)
 
 
 def test_a_denial_without_details_backs_off():

@@ -95,7 +95,7 @@ class EngineMachine(RuleBasedStateMachine):
     def random_bytes(self, size):
         if self.failing_draws:
             self.failing_draws -= 1
-            raise OSError("no entropy")
+            raise OSError(38, "no entropy")
         return self.random.randbytes(size)
 
     def pump(self, wanted=True):

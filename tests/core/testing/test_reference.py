@@ -90,8 +90,13 @@ def test_the_64_oldest_are_asked():
 
 
 def test_failing_randomness_excuses_a_send():
+    def draw(size):
+        if not draws:
+            raise OSError(38, "no entropy")
+        return draws.pop()
+
     draws = [bytes(28)]
-    engine, _ = started([1], lambda size: draws.pop())
+    engine, _ = started([1], draw)
     engine.tick(now_ms=20)
     assert engine.events(now_ms=20) == []
     engine.submit([API], now_ms=20)

@@ -1,25 +1,20 @@
-"""`Bill` and `Debts`, against a ledger that plays the server."""
+"""`pay_what_fits` and `Debts`, against a ledger that plays the server."""
 
 from math import inf
 
 import pytest
 
-from ratelimitly_core import (
-    RCLIENT_ERR_DNS,
-    RCLIENT_ERR_TIMEOUT,
-    Complete,
-    Guard,
-    Limit,
-    RateLimitResult,
-)
+from ratelimitly._client.runners import run
+from ratelimitly_core import Decision, Limit, RateLimitResult, TimedOut
+from ratelimitly_core.arguments import amounts_of
 from ratelimitly_core.ledger import Ledger
-from ratelimitly_core.waiting import Ask, Bill, Debts, GiveUp, Sleep, WaitingRoom
+from ratelimitly_core.waiting import Ask, GiveUp, Sleep, WaitingRoom
+from ratelimitly_core.waiting.debts import Debts, pay_what_fits
 
 TOKENS = Limit("tokens", "100/10s")
 OTHER = Limit("other", "50/10s")
-UNSENT = Complete(0, RCLIENT_ERR_DNS, None)
-UNANSWERED = Complete(0, RCLIENT_ERR_TIMEOUT, None, may_have_charged=True)
-UNEXPLAINED = Complete(0, 0, RateLimitResult(False, 1, True, (), ()))
+UNANSWERED = "no answer"
+UNEXPLAINED = RateLimitResult(False, 1, True, (), ())
 
 
 class Rig:
@@ -30,21 +25,29 @@ class Rig:
         self.debts = Debts(self.room)
 
     def ask(self, limits, now_ms=0):
-        return Complete(0, 0, self.server.decide(limits, now_ms=now_ms))
+        return self.server.decide(limits, now_ms=now_ms)
 
-    def pay(self, bill):
-        """The costs in each of the bill's requests."""
-        requests = []
-        while payment := bill.next_payment():
-            requests.append([each.tokens for each in payment])
-            bill.settle(self.ask(payment))
-        return requests
+    def pay(self, *limits, answer=None):
+        """The costs in each of one `spend`'s requests, its result, and the tokens left owing."""
+        requests, owed = [], []
+
+        def take(query):
+            requests.append([each.tokens for each in query[0]])
+            return Decision((answer or self.ask)(query[0]))
+
+        steps = pay_what_fits(amounts_of(limits, "spend").values(), take, owed.extend)
+        try:
+            spent = run(steps)
+        except (TimedOut, KeyboardInterrupt) as error:
+            spent = type(error)
+        return requests, spent, [tokens for _, tokens in owed]
 
     def collect(self, outcome=None):
         """Make the next payment. Returns its time and its cost."""
         now_ms = self.debts.due_ms
         [payment] = self.debts.take_payments(now_ms=now_ms)
-        self.debts.settle(payment, outcome or self.ask([payment], now_ms), now_ms=now_ms)
+        result = None if outcome is UNANSWERED else outcome or self.ask([payment], now_ms)
+        self.debts.settle(payment, result, now_ms=now_ms)
         return now_ms, payment.tokens
 
     def collect_all(self):
@@ -65,63 +68,45 @@ def owing(tokens, *used, limit=TOKENS):
     return rig
 
 
-def test_a_bill_that_fits_is_one_request_with_one_entry_for_each_bucket():
-    bill = Bill([TOKENS.cost(30), OTHER.cost(5), TOKENS.cost(40), OTHER.per("a").cost(0)])
-    assert not bill.is_paid
-    assert Rig().pay(bill) == [[70, 5]]
-    assert (bill.is_paid, bill.unpaid) == (True, [])
+def test_what_fits_is_one_request_with_one_entry_for_each_bucket():
+    limits = TOKENS.cost(30), OTHER.cost(5), TOKENS.cost(40), OTHER.per("a").cost(0)
+    assert Rig().pay(*limits) == ([[70, 5]], "charged", [])
+    assert Rig().pay(TOKENS.cost(0)) == ([], "charged", [])
 
 
-def test_a_bill_of_nothing_is_paid_without_asking():
-    bill = Bill([TOKENS.cost(0)])
-    assert Rig().pay(bill) == []
-    assert bill.is_paid is True
+def test_each_bucket_is_charged_what_fits():
+    third = Limit("third", "5/10s")
+    paid = Rig(TOKENS.cost(99), third.cost(5)).pay(TOKENS.cost(30), OTHER.cost(5), third.cost(2))
+    assert paid == ([[30, 5, 2], [1, 5]], "unpaid", [29, 2])
 
 
-def test_a_bill_charges_what_fits_in_each_bucket():
-    third = Limit("third", "5/s")
-    bill = Bill([TOKENS.cost(30), OTHER.cost(5), third.cost(2)])
-    assert Rig(TOKENS.cost(99), third.cost(5)).pay(bill) == [[30, 5, 2], [1, 5]]
-    assert (bill.is_paid, bill.unpaid) == (False, [(TOKENS.cost(30), 29), (third.cost(2), 2)])
+def test_a_payment_is_no_more_than_the_rate_or_the_wire_holds():
+    wide = Limit("wide", "1000000/s").cost(40_000)
+    assert Rig().pay(TOKENS.cost(250), wide, wide) == ([[100, 65_535]], "unpaid", [150, 14_465])
 
 
-def test_a_bill_asks_for_no_more_than_the_rate_or_the_wire_holds():
-    wide = Limit("wide", "1,000,000/s").cost(40_000)
-    bill = Bill([TOKENS.cost(250), wide, wide])
-    assert Rig().pay(bill) == [[100, 65_535]]
-    assert [tokens for _, tokens in bill.unpaid] == [150, 14_465]
-
-
-def test_a_bill_counts_in_its_limits_unit():
+def test_payments_count_in_their_limits_unit():
     limit = Limit("llm", "1000/s", unit=100)
-    bill = Bill([limit.cost(450)])
-    assert Rig(limit.cost(800)).pay(bill) == [[500], [200]]
-    assert bill.unpaid == [(limit.cost(450), 3)]
+    assert Rig(limit.cost(800)).pay(limit.cost(450)) == ([[500], [200]], "unpaid", [3])
 
 
-def test_a_bill_that_others_keep_beating_stops_after_three_tries():
-    rig, bill, costs = Rig(TOKENS.cost(90)), Bill([TOKENS.cost(30)]), []
-    while payment := bill.next_payment():
-        costs.append(payment[0].tokens)
-        bill.settle(rig.ask(payment))
+def test_a_payment_that_others_keep_beating_stops_after_three_tries():
+    def beaten(limits):
+        result = rig.ask(limits)
         rig.ask([TOKENS])
-    assert costs == [30, 10, 9]
-    assert bill.unpaid == [(TOKENS.cost(30), 30)]
+        return result
+
+    rig = Rig(TOKENS.cost(90))
+    assert rig.pay(TOKENS.cost(30), answer=beaten) == ([[30], [10], [9]], "unpaid", [30])
 
 
-@pytest.mark.parametrize(("outcome", "owed"), [(UNSENT, [7]), (UNEXPLAINED, [7]), (UNANSWERED, [])])
-def test_a_bill_owes_only_what_is_certain_not_to_have_been_charged(outcome, owed):
-    bill = Bill([TOKENS.cost(7)])
-    bill.next_payment()
-    assert bill.unpaid == []  # which is what an interrupted call leaves
-    bill.settle(outcome)
-    assert bill.next_payment() == []
-    assert (bill.is_paid, [tokens for _, tokens in bill.unpaid]) == (False, owed)
+@pytest.mark.parametrize(("error", "owed"), [(TimedOut, [7]), (KeyboardInterrupt, [])])
+def test_an_unanswered_payment_is_owed_and_a_cancelled_one_counts_as_made(error, owed):
+    def fail(limits):
+        raise error
 
-
-def test_a_bill_takes_only_limits():
-    with pytest.raises(TypeError, match=r"^spend\(\) takes only limits, not Guard: .*report\(\)$"):
-        Bill([TOKENS, Guard("database", 50)])
+    assert Rig().pay(TOKENS.cost(7), answer=fail) == ([[7]], error, owed)
+    assert Rig().pay(TOKENS.cost(7), answer=lambda _: UNEXPLAINED) == ([[7]], "unpaid", [7])
 
 
 def test_a_debt_that_fits_is_paid_at_once_and_leaves_nothing_behind():
@@ -179,18 +164,38 @@ def test_a_waiter_whose_time_runs_out_gets_the_debts_denial():
     assert step.denial.denied_by == (TOKENS,)
 
 
-def test_an_unanswered_payment_is_not_repeated():
+def test_tries_without_an_answer_get_rarer_until_one_is_answered():
     rig = owing(130)
-    assert rig.collect(UNANSWERED) == (0, 100)
-    assert rig.collect(UNANSWERED) == (250, 30)
-    assert rig.debts.due_ms == inf
-    assert rig.room.is_empty
+    times_ms = [rig.collect(UNANSWERED)[0] for _ in range(7)]
+    assert times_ms == [0, 250, 750, 1750, 3750, 7750, 11_750]
+    assert rig.collect() == (15_750, 100)
+    assert rig.collect(UNANSWERED)[0] + 250 == rig.debts.due_ms
 
 
-def test_an_unsent_payment_is_tried_again_and_meanwhile_lets_waiters_meet_the_outage():
+def test_a_closing_client_pays_what_fits_now_and_keeps_the_rest():
+    rig = owing(30, TOKENS.cost(100))
+    rig.collect()
+    rig.server.reset(TOKENS)
+    rig.server.charge([TOKENS.cost(90)], now_ms=0)
+    rig.debts.pay_now(now_ms=1)
+    assert rig.collect_all() == [(1, 30), (1, 10), (1, 20)]
+    assert rig.debts.take_all() == [(TOKENS, 20)] and rig.room.is_empty
+
+
+def test_debts_go_on_in_a_new_room_and_a_payment_that_was_never_sent_is_owed_again():
+    rig = owing(30)
+    rig.debts.add(OTHER, 5, now_ms=0)
+    rig.debts.take_payments(now_ms=0)
+    rig.room = WaitingRoom(random_bytes=bytes)
+    rig.debts.recover(rig.room, {OTHER.bucket_id}, now_ms=7)
+    assert rig.wait(TOKENS)[1] == rig.wait(OTHER)[1] == Sleep(inf)
+    assert rig.collect_all() == [(7, 30)]
+
+
+def test_an_unanswered_payment_is_tried_again_and_meanwhile_lets_waiters_meet_the_outage():
     rig = owing(30)
     ticket, _ = rig.wait(TOKENS)
-    rig.collect(UNSENT)
+    rig.collect(UNANSWERED)
     assert rig.room.take_woken() == [ticket]
     assert rig.room.next_step(ticket, now_ms=0) == Ask(None)
     rig.room.leave(ticket, no_decision=True)
@@ -208,9 +213,9 @@ def test_settling_again_changes_nothing():
     rig = owing(30)
     [payment] = rig.debts.take_payments(now_ms=0)
     for _ in range(2):
-        rig.debts.settle(payment, UNSENT, now_ms=0)
+        rig.debts.settle(payment, None, now_ms=0)
     assert rig.collect_all() == [(250, 30)]
-    rig.debts.settle(payment, UNSENT, now_ms=250)
+    rig.debts.settle(payment, None, now_ms=250)
     assert rig.debts.due_ms == inf
 
 
@@ -222,7 +227,7 @@ def test_a_bucket_is_owed_at_most_two_windows_counting_the_payment_under_way():
     rig.debts.add(TOKENS, 1, now_ms=0)
     assert rig.debts.take_forgiven() == ["tokens"]
     assert rig.debts.take_forgiven() == []
-    rig.debts.settle(payment, UNSENT, now_ms=0)
+    rig.debts.settle(payment, None, now_ms=0)
     assert rig.debts.take_all() == [(TOKENS, 200)]
     assert rig.debts.take_all() == []
 

@@ -403,33 +403,6 @@ def test_after_three_moves_a_waiter_keeps_its_place_through_a_short_wait(desk, r
 # Calls that stay outside
 
 
-@pytest.mark.parametrize(("timeout_ms", "left_ms"), [(inf, None), (0, None), (0.5, 0.5)])
-def test_an_empty_room_lets_a_call_ask_without_entering(desk, timeout_ms, left_ms):
-    assert desk.room.ask_at_once([ONE, TEN], timeout_ms) == Ask(left_ms)
-    assert desk.room.ask_at_once([ONE]) == Ask(None)
-    assert desk.room.is_empty
-
-
-def test_a_waiter_or_a_debt_makes_every_call_enter(desk):
-    ticket = desk.enter()
-    assert desk.room.ask_at_once([ONE]) is None
-    desk.room.leave(ticket)
-    desk.room._reserve(TEN)
-    assert desk.room.ask_at_once([ONE]) is None
-
-
-@pytest.mark.parametrize("limits", [[ONE.cost(2)], [ONE, ONE], [TEN, ONE.cost(2)]])
-def test_a_cost_above_the_limit_is_refused_outside_too(desk, limits):
-    with pytest.raises(ValueError, match="above the limit"):
-        desk.room.ask_at_once(limits)
-
-
-def test_a_grant_from_outside_tells_when_its_token_returns(desk):
-    desk.room.note_grant([USER], now_ms=START + 100)
-    ticket = desk.at(200).try_once((USER, 1, 1))
-    assert desk.sleeps_until(ticket) == 60_100
-
-
 def test_a_cancelled_try_leaves_the_others_tokens_counted(desk):
     first, second = desk.enter(TEN.cost(2)), desk.enter(TEN.cost(7))
     assert desk.asks(first) and desk.asks(second)

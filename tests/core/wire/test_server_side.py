@@ -4,7 +4,7 @@ import pytest
 
 from ratelimitly_core import LatencyGuard, ResourceRequest, ServiceLatencyReport
 from ratelimitly_core.wire._layout import BadDatagram
-from ratelimitly_core.wire._server import Request, decode_pdu, encode_reply
+from ratelimitly_core.wire._server import DecodedRequest, decode_pdu, encode_reply
 from tests.core.reference import REPORT, REQUEST, pdu, reply_pdu, report_pdu, request_pdu, u16
 
 RESOURCES = [ResourceRequest(b"a" * 16, 1, 2, 3), ResourceRequest(b"b" * 16, 4, 5, 6)]
@@ -20,11 +20,15 @@ def labelled(block):
 @pytest.mark.parametrize("label", [b"", b"a", b"ab", b"a\0\0"])
 def test_a_request(label):
     data = request_pdu(RESOURCES, GUARDS, label, ttl_ms=70)
-    assert decode_pdu(data) == decode_pdu(data + b"junk") == Request(70, GUARDS, RESOURCES, label)
+    assert (
+        decode_pdu(data)
+        == decode_pdu(data + b"junk")
+        == DecodedRequest(70, GUARDS, RESOURCES, label)
+    )
 
 
 def test_the_smallest_pdus():
-    assert decode_pdu(request_pdu()) == Request(60, [], [], b"")
+    assert decode_pdu(request_pdu()) == DecodedRequest(60, [], [], b"")
     assert decode_pdu(labelled(u16(0x4C4D, 6, 0))).label == b""
     assert decode_pdu(report_pdu([])) == []
 

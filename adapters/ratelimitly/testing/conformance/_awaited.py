@@ -7,8 +7,7 @@ from collections.abc import Coroutine
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar, cast
 
-from ratelimitly import AsyncClient, Decision, SyncClient
-
+from ... import AsyncClient, Decision, SyncClient
 from ._harness import AsyncHarness, SyncHarness
 
 _T = TypeVar("_T")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from ratelimitly import Decision
+from ... import Decision
 
 __tracebackhide__ = True  # pytest then ends a traceback at the scenario's own line
 

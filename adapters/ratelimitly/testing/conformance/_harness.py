@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from ratelimitly import AsyncClient, SyncClient
+from ... import AsyncClient, SyncClient
 
 
 class AsyncHarness(ABC):

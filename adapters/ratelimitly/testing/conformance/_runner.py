@@ -8,7 +8,6 @@ import sys
 import threading
 from contextlib import closing, suppress
 
-from ..._io.dns import load_dnspython
 from ._awaited import as_async
 from ._harness import AsyncHarness, SyncHarness
 from ._scenarios import BY_NAME
@@ -28,7 +27,6 @@ def run_scenario(scenario: str, harness: AsyncHarness | SyncHarness) -> None:
     """
     if scenario not in SCENARIOS:
         raise ValueError(f"scenario must be one of the names in SCENARIOS, not {scenario!r:.80}")
-    load_dnspython()  # which on a busy machine could use up a scenario's first call
     runtime = as_async(harness)
     # The outcome bypasses the harness, so one that loses exceptions can't make a scenario pass.
     outcomes: list[BaseException | None] = []

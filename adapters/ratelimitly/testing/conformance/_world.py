@@ -6,7 +6,10 @@ import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
-from ratelimitly import (
+from ratelimitly_core.flow import RateLimitingStrategy
+from ratelimitly_core.testing import forge_reply
+
+from ... import (
     AsyncClient,
     AuthKeyInfo,
     FixedSchedule,
@@ -14,9 +17,6 @@ from ratelimitly import (
     RequestPolicy,
     parse_auth_key,
 )
-from ratelimitly_core.flow import RateLimitingStrategy
-from ratelimitly_core.testing import forge_reply
-
 from ...flow import AsyncFlowControlledClient, FlowControlledClient
 from ...local import LocalCluster, LocalReplica
 from ...local._loop import RawSocket

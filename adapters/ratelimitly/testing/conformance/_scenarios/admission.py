@@ -1,7 +1,6 @@
 """`admit`, which times work on the runtime's clock and reports it without waiting."""
 
-from ratelimitly import Denied, Guard, Limit
-
+from .... import Denied, Guard, Limit
 from .. import _expect as expect
 from .._instruments import Stopwatch
 from .._world import ORDERS, World

@@ -1,7 +1,6 @@
 """Each runtime's own way to cancel: SIGINT, `Task.cancel`, a cancel scope or `gevent.Timeout`."""
 
-from ratelimitly import AsyncClient, Decision
-
+from .... import AsyncClient, Decision
 from .. import _expect as expect
 from .._instruments import Stopwatch, Tap
 from .._world import ORDERS, PROMPT, World

@@ -1,7 +1,6 @@
 """Graceful and abrupt ends. After every scenario, the runner checks that nothing is left open."""
 
-from ratelimitly import RCLIENT_ERR_CONFIG, AsyncClient, ClientClosed, Decision, Guard
-
+from .... import RCLIENT_ERR_CONFIG, AsyncClient, ClientClosed, Decision, Guard
 from .. import _expect as expect
 from .._instruments import Stopwatch, Tap, in_native_thread
 from .._world import ORDERS, PROMPT, Task, World

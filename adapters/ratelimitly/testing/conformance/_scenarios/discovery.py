@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from ratelimitly import (
+from .... import (
     RCLIENT_ERR_DNS,
     NoServers,
     TimedOut,
     default_request_policy,
 )
-
 from .. import _expect as expect
 from .._instruments import Stopwatch, Tap
 from .._world import ORDERS, PROMPT, World

@@ -1,12 +1,12 @@
 """The wrappers of `ratelimitly.flow` around the runtime's client."""
 
-from ratelimitly import ClientClosed, HeldBack, TimedOut
 from ratelimitly_core.flow import (
     AIMDScalingStrategy,
     CircuitBreakerRateLimitingStrategy,
     CongestionControlRateLimitingStrategy,
 )
 
+from .... import ClientClosed, HeldBack, TimedOut
 from .. import _expect as expect
 from .._instruments import Tap
 from .._world import ORDERS, World

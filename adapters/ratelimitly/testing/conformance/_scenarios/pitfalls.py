@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
-from ratelimitly import (
+from .... import (
     RCLIENT_ERR_DNS,
     RCLIENT_ERR_IO,
     ClientClosed,
@@ -27,7 +27,6 @@ from ratelimitly import (
     default_request_policy,
     parse_auth_key,
 )
-
 from ...._environment import DNS_SERVER_VARIABLE
 from .. import _expect as expect
 from .._instruments import Sent, Stopwatch, Tap
@@ -188,7 +187,7 @@ async def pitfall_icmp_port_unreachable_from_a_dead_replica(world: World) -> Non
 
     def reset(condition: bool) -> None:
         if condition:
-            raise ConnectionResetError
+            raise ConnectionResetError(errno.ECONNRESET, "an ICMP error")
 
     world.replicas[2].stop()
     tap: Tap = Tap(lambda sent: reset(len(tap.sent) <= 3))

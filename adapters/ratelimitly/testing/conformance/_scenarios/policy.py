@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import SkipTest
 
-from ratelimitly import (
+from .... import (
     RCLIENT_ERR_PROTOCOL,
     RCLIENT_OK,
     FixedSchedule,
@@ -16,7 +16,6 @@ from ratelimitly import (
     TimedOut,
     default_request_policy,
 )
-
 from .. import _expect as expect
 from .._instruments import Stopwatch, Tap, native_sleep
 from .._world import ORDERS, PROMPT, World

@@ -2,7 +2,7 @@
 
 import errno
 
-from ratelimitly import (
+from .... import (
     RCLIENT_ERR_CONFIG,
     RCLIENT_ERR_DNS,
     RCLIENT_ERR_IO,
@@ -10,7 +10,6 @@ from ratelimitly import (
     RCLIENT_OK,
     Guard,
 )
-
 from .. import _expect as expect
 from .._instruments import Sent, Tap
 from .._world import ORDERS, World

@@ -2,8 +2,7 @@
 
 import errno
 
-from ratelimitly import AsyncClient
-
+from .... import AsyncClient
 from .. import _expect as expect
 from .._instruments import Stopwatch, Tap
 from .._world import ORDERS, World

@@ -1,7 +1,6 @@
 """`acquire`, which sleeps on the runtime's timers and is woken through the runtime."""
 
-from ratelimitly import AsyncClient, ClientClosed, Decision, Denied, Limit
-
+from .... import AsyncClient, ClientClosed, Decision, Denied, Limit
 from .. import _expect as expect
 from .._instruments import Stopwatch, in_native_thread
 from .._world import ORDERS, PROMPT, World

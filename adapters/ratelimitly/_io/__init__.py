@@ -1,1 +1,0 @@
-"""Sockets, lookups and time: the driver, and the life cycle that binds one to a client."""

@@ -1,1 +1,0 @@
-"""The in-process store behind `Client("memory://")`. Other clients never import this."""

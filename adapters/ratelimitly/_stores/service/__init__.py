@@ -1,0 +1,1 @@
+"""The RateLimitly service as a store: the driver and its sockets, DNS, and debts."""

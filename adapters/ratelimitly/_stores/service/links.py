@@ -1,0 +1,177 @@
+"""How the service store reaches a driver. One event loop has one, and threads have `pool.py`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from ratelimitly_core import Complete, Engine, ServerEndpoint, Statistics
+
+from ..._runtimes.base import AsyncRuntime, Runtime, SyncRuntime
+from ..settings import Settings
+from .calls import Call, Start, close_gracefully, new_engine
+from .driver import Driver
+from .totals import Totals
+
+_Runtime = TypeVar("_Runtime", bound=Runtime)
+
+DriverJob = Callable[[Driver[Any]], object]
+
+
+class Link(ABC):
+    @abstractmethod
+    def call(self, start: Start) -> Any:
+        """Start a call and wait for its `Complete`. Any exception meanwhile cancels it."""
+
+    @abstractmethod
+    def post(self, start: Start) -> None:
+        """Start a call that nobody waits for."""
+
+    @abstractmethod
+    def in_background(self, job: DriverJob) -> bool:
+        """From any thread: have `job` use a driver soon. Returns whether that is possible."""
+
+    @abstractmethod
+    def is_nested(self) -> bool:
+        """Whether the caller has interrupted the driver that `in_background` uses."""
+
+    @abstractmethod
+    def warn(self, topic: object, message: str) -> None: ...
+
+    @abstractmethod
+    def statistics(self) -> Statistics: ...
+
+    @abstractmethod
+    def drain(self) -> Any:
+        """Refuse new calls, and wait for the others to end."""
+
+    @abstractmethod
+    def abort(self, *, later: bool) -> None: ...
+
+    @abstractmethod
+    def let_go(self) -> None:
+        """Leave the engine to a link on another loop, or raise `RuntimeError` if it is in use."""
+
+    @abstractmethod
+    def let_go_after_fork(self) -> None: ...
+
+
+class _LoopLink(Link, Generic[_Runtime]):
+    """One driver serves all the callers of one event loop."""
+
+    def __init__(self, settings: Settings, engine: Engine, runtime: _Runtime) -> None:
+        self._settings = settings
+        self._runtime = runtime
+        self._driver = Driver(settings, engine, runtime)
+        self._detours = Totals()
+
+    def post(self, start: Start) -> None:
+        self._driver.begin(Call(start))
+
+    def in_background(self, job: DriverJob) -> bool:
+        self._runtime.call_soon(partial(job, self._driver))
+        return True
+
+    def is_nested(self) -> bool:
+        return self._driver.in_step
+
+    def warn(self, topic: object, message: str) -> None:
+        self._driver.warn(topic, message)
+
+    def statistics(self) -> Statistics:
+        return self._detours.plus(self._driver.engine.statistics())
+
+    def drain(self) -> Any:
+        return None if self.is_nested() else self.call(close_gracefully)
+
+    def abort(self, *, later: bool) -> None:
+        self._driver.abort()
+
+    def let_go(self) -> None:
+        if not self._driver.released:
+            if self._runtime.is_running():
+                raise RuntimeError(self._runtime.busy_message)
+            self._driver.let_go()
+
+    def let_go_after_fork(self) -> None:
+        self._driver.let_go_after_fork()
+
+
+class SyncLoopLink(_LoopLink[SyncRuntime]):
+    def call(self, start: Start) -> Complete:
+        if self.is_nested():
+            endpoints = None if self._driver.released else self._driver.engine.endpoints
+            spare = self._runtime.new_spare()
+            return call_aside(start, self._settings, endpoints, spare, self._detours)
+        return call_and_wait(self._driver, start)
+
+    def post(self, start: Start) -> None:
+        if self.is_nested():
+            self.call(start)
+        else:
+            super().post(start)
+
+    def is_nested(self) -> bool:
+        return self._driver.in_step or not self._runtime.can_wait()
+
+
+class AsyncLink(_LoopLink[AsyncRuntime]):
+    def __init__(self, settings: Settings, engine: Engine, runtime: AsyncRuntime) -> None:
+        super().__init__(settings, engine, runtime)
+        runtime.protect(self.call)
+
+    async def call(self, start: Start) -> Complete:
+        runtime = self._runtime
+        if (pending := runtime.before_call()) is not None:
+            await pending
+        call = Call(start, runtime.new_signal())
+        try:
+            self._driver.begin(call)
+            if call.outcome is None:
+                await runtime.wait(call.signal, None)
+            else:
+                await runtime.yield_to_others()
+            return call.outcome or _woken_too_soon(runtime)
+        except BaseException:
+            self._driver.cancel(call)
+            raise
+
+
+def call_and_wait(driver: Driver[SyncRuntime], start: Start) -> Complete:
+    runtime = driver.runtime
+    call = Call(start, runtime.new_signal())
+    try:
+        driver.begin(call)
+        if call.outcome is None:
+            runtime.wait(call.signal, None)
+        return call.outcome or _woken_too_soon(runtime)
+    except BaseException:  # gevent.Timeout and GreenletExit are not Exceptions
+        driver.cancel(call)
+        raise
+
+
+def call_aside(
+    start: Start,
+    settings: Settings,
+    endpoints: Sequence[ServerEndpoint] | None,
+    spare: SyncRuntime,
+    totals: Totals,
+) -> Complete:
+    """Make a call with an engine and a socket of its own, as the usual ones can't serve it now.
+
+    `endpoints` is `None` for a closed client. If it is empty, the call makes its own lookup.
+    """
+    driver = Driver(settings, new_engine(settings, report_delay_ms=0, steering=False), spare)
+    try:
+        if endpoints is None:
+            driver.abort()
+        elif endpoints:
+            driver.engine.set_endpoints(endpoints, now_ms=spare.now_ms())
+        return call_and_wait(driver, start)
+    finally:
+        driver.abort()
+        totals.add(driver.engine.statistics())
+
+
+def _woken_too_soon(runtime: Runtime) -> Complete:
+    raise RuntimeError(f"{type(runtime).__name__}.wait() returned before its signal was set")
