@@ -10,9 +10,9 @@ queue's time limit. We promise two things.
    critical sections.
 
 An interrupt can't be told from any other exception: `TimeoutError` is a favourite of handlers. So
-we never try. We catch only what is ours, which is our own error classes and an `OSError` that has
-an `errno`. An `Exception` that comes out of a user's code is that code's failure. Anything else
-passes through, and no code looks at a traceback or a frame.
+we never try. We catch only what is ours: our own error classes, an `OSError` that has an `errno`,
+and the `RuntimeError` of a thread that can't start. An `Exception` that comes out of a user's code
+is that code's failure. Anything else passes through, and no code looks at a traceback or a frame.
 
 Shared state changes only in steps: a section under this lock, or a step of a driver, which one
 thread uses at a time. No user's code and no log line runs inside a step. A flow-control strategy

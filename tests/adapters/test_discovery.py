@@ -537,46 +537,26 @@ def test_a_hung_address_lookup_does_not_hold_up_exit(system_server):
     assert run_alone(exit_while_the_system_hangs, system_server.port) == "[1]\n"
 
 
-def look_up_from_a_finalizer(collector_is_on):
-    import gc
+def test_the_doctor_names_the_servers_whose_address_lookup_fails(server):
+    list_targets(server, 1)
+    server.tamper = only_for(["s-1"], FAILURES["server failure"])
+    error, warning = _discover("t.test", None)[1]
+    assert (error.status, warning.detail) == ("error", "an address lookup got no answer for s-1")
+
+
+def list_the_imports_of_a_first_lookup():
     import sys
-    import threading
 
-    from ratelimitly.discovery import discover_server_endpoints
+    from ratelimitly._stores.service.dns import look_up
+    from ratelimitly.blocking import Client
+    from ratelimitly_core import AuthKeyInfo, encode_auth_key
 
-    found, searches = [], []
-
-    class Garbage:
-        def __init__(self):
-            self.cycle = self
-
-        def __del__(self):
-            second = threading.Thread(target=look_up, daemon=True)
-            second.start()
-            second.join(10)
-            assert not second.is_alive(), "deadlock"
-
-    class Finder:
-        def find_spec(self, name, path, target):
-            if name == "dns.name":
-                Garbage()
-            searches.append((name, gc.isenabled()))
-
-    def look_up():
-        found.append(len(discover_server_endpoints("t.test")))
-
-    sys.meta_path.insert(0, Finder())
-    if not collector_is_on:
-        gc.disable()
-    look_up()
-    assert gc.isenabled() == collector_is_on
-    gc.collect()
-    assert found == [1, 1]
-    assert [name for name, collecting in searches if collecting] == []
+    Client(encode_auth_key(AuthKeyInfo("aes", 1, 1, bytes(32), 1, 1, 1, 1, 100, 1)))
+    before = set(sys.modules)
+    print(len(look_up("t.test").endpoints), *set(sys.modules) - before)
 
 
-@pytest.mark.parametrize("collector_is_on", [True, False])
-def test_a_finalizer_can_wait_for_a_second_lookup_during_the_first(server, collector_is_on):
+def test_no_import_uses_up_the_first_calls_time(server):
     def with_authority(response, over_tcp):
         response.authority = [
             records("t.test.", "SOA", "ns.t.test. admin.t.test. 1 1 1 1 1"),
@@ -586,11 +566,4 @@ def test_a_finalizer_can_wait_for_a_second_lookup_during_the_first(server, colle
 
     list_targets(server, 1)
     server.tamper = with_authority
-    run_alone(look_up_from_a_finalizer, collector_is_on)
-
-
-def test_the_doctor_names_the_servers_whose_address_lookup_fails(server):
-    list_targets(server, 1)
-    server.tamper = only_for(["s-1"], FAILURES["server failure"])
-    error, warning = _discover("t.test", None)[1]
-    assert (error.status, warning.detail) == ("error", "an address lookup got no answer for s-1")
+    assert run_alone(list_the_imports_of_a_first_lookup) == "1\n"

@@ -382,3 +382,35 @@ def test_one_gate_serves_loops_on_several_threads():
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda backend: anyio.run(calls, backend=backend), ["asyncio", "trio"]))
+
+
+def opens_at_three():
+    return flow.CircuitBreakerRateLimitingStrategy(3, timeout_ms=600_000, half_open_max_requests=1)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_failures_inside_a_task_group_open_the_breaker(backend):
+    gate, reached = AsyncGate(opens_at_three()), []
+
+    async def fail(argument):
+        del argument
+        reached.append(True)
+        raise OSError
+
+    async def main():
+        for _ in range(20):
+            with suppress(ExceptionGroup, HeldBack):
+                async with gate.slot(timeout=0), anyio.create_task_group() as group:
+                    group.start_soon(fail, 1)
+
+    anyio.run(main, backend=backend)
+    assert len(reached) == 3
+
+
+def test_a_gevent_timeout_inside_a_slot_is_a_failure():
+    gate, reached = Gate(opens_at_three(), runtime="gevent"), 0
+    for _ in range(20):
+        with suppress(gevent.Timeout, HeldBack), gate.slot(timeout=0), gevent.Timeout(0.001):
+            reached += 1
+            gevent.sleep(PATIENCE)
+    assert reached == 3

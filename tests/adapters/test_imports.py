@@ -23,18 +23,17 @@ def print_what_is_loaded(module_name):
     import sys
     import threading
 
-    from ratelimitly_core import AuthKeyInfo, encode_auth_key
-
     module = importlib.import_module(module_name)
     kind = getattr(module, "Client", None) or module.RateLimitlyClient
-    client = kind(encode_auth_key(AuthKeyInfo("aes", 1, 1, bytes(32), 1, 1, 1, 1, 100, 1)))
+    client = kind("memory://")
     assert threading.active_count() == 1, client
     heavy = {"anyio", "asyncio", "click", "dns", "gevent", "hypothesis", "rich", "trio", "uvloop"}
+    heavy |= {"cryptography", "redis"}
     print(*sorted(heavy & set(sys.modules)))
 
 
 @pytest.mark.parametrize("module", NEEDED)
-def test_a_client_loads_no_other_runtime_and_no_dnspython(module):
+def test_a_client_loads_no_other_runtime_and_no_other_store(module):
     assert run_alone(print_what_is_loaded, module).split() == NEEDED[module]
 
 

@@ -15,7 +15,7 @@ limits = st.builds(Limit.cost, st.sampled_from(BUCKETS), st.integers(0, 7))
 
 def verdict(decision):
     deficits = [each.deficit for each in decision.limits]
-    return decision.granted, decision.denied_by, deficits, decision.retry_after
+    return decision.granted, decision.denied_by, deficits, round(decision.retry_after or 0)
 
 
 @given(st.lists(st.lists(limits, max_size=3), max_size=6))

@@ -1,6 +1,7 @@
 """The core touches nothing outside its arguments, as its imports and calls show."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,11 @@ def test_the_check_can_fail(source):
 def test_only_a_simulator_may_seed_a_generator():
     source = "from random import Random\nRandom(seed)"
     assert impurities(source) and not impurities(source, simulator=True)
+
+
+def test_no_code_inspects_a_traceback_or_a_frame():
+    telltales = re.compile(r"__traceback__|tb_frame|tb_next|f_back|f_locals|_getframe|currentframe")
+    root = Path(__file__).parents[2]
+    sources = [*root.glob("ratelimitly_core/**/*.py"), *root.glob("adapters/**/*.py")]
+    assert len(sources) > 100
+    assert [path.name for path in sources if telltales.search(path.read_text())] == []

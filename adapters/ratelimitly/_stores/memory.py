@@ -106,10 +106,8 @@ class MemoryStore(Store):
         settings.dns_srv = MEMORY
 
     def take(self, query: Query) -> Decision:
-        try:
-            return self._decide(query)
-        finally:
-            self.runtime.checkpoint()
+        self.runtime.checkpoint()
+        return self._decide(query)
 
     async def take_async(self, query: Query) -> Decision:
         if (pending := self.runtime.before_call()) is not None:

@@ -30,7 +30,7 @@ def test_json_has_one_object_a_request(run):
     assert [tuple(each[name] for name in fields) for each in objects(result)] == [
         (1, True, 3, 0, None),
         (2, True, 1, 0, None),
-        (3, False, 1, 1, 720),
+        (3, False, 1, 1, pytest.approx(3600, abs=30)),
     ]
 
 
@@ -111,3 +111,9 @@ def test_the_command_starts_without_its_heavy_imports():
     heavy = ["rich", "dns", "cryptography", "asyncio", "ratelimitly.local", "matplotlib"]
     script = f"import sys, ratelimitly.cli; print([n for n in {heavy} if n in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_reset_says_that_the_service_cannot(run, start_cluster, caplog):
+    start_cluster()
+    result = run("reset", "orders", "5/minute")
+    assert result.exit_code == 3 and "gives no token back" in caplog.text

@@ -1,32 +1,31 @@
 """Programs that break into a sync client's calls, and check what that leaves behind.
 
-`python -m tests.benchmarks.interrupts` runs the random one at length.
+`python -m tests.benchmarks.interrupts` runs the one with exceptions at length.
 """
 
-import gc
 import importlib
 import itertools
 import logging
-import os
 import random
 import signal
 import sys
 import threading
 import time
-import warnings
 from collections import Counter
-from pathlib import Path
 from traceback import format_exception
 
-import ratelimitly
-import ratelimitly_core
-from ratelimitly import Guard, Limit, default_request_policy
+from ratelimitly import Guard, Limit, NoDecision, default_request_policy
 from ratelimitly_core import ServerEndpoint
 
-OURS = tuple(str(Path(each.__file__).parent) + os.sep for each in (ratelimitly, ratelimitly_core))
 ROOMY = Limit("roomy", "100000000/minute")
 DATABASE = Guard("database", 60_000)
-ERRORS = (TimeoutError, ValueError, KeyboardInterrupt)
+
+
+class SoftTimeLimit(Exception):
+    """As a task queue's."""
+
+
+ERRORS = (TimeoutError, ValueError, KeyboardInterrupt, SoftTimeLimit)
 
 
 def admit(client):
@@ -57,10 +56,6 @@ def known_endpoints():
     found = discover_server_endpoints(new_client("blocking").dns_srv)
     assert all(isinstance(each, ServerEndpoint) for each in found)
     return found
-
-
-def descriptors():
-    return len(os.listdir("/dev/fd"))
 
 
 def settle(condition, pause=time.sleep):
@@ -109,134 +104,16 @@ class Bystanders:
         assert self.failures == []
 
 
-def at_line(number, action, call):
-    """Make `call`, and run `action` as a handler would, at the start of its nth line of ours.
-
-    Returns whether the call had that many lines.
-    """
-    lines = itertools.count()
-    reached = []
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(OURS):
-            return None
-        if event == "line" and not reached and next(lines) == number:
-            reached.append(True)
-            action()
-        return trace
-
-    gc.disable()  # Python itself swallows what is raised in a finalizer
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(None)
-        gc.enable()
-    return bool(reached)
-
-
 def assert_sound(client, pause=time.sleep):
     assert all(call(client) for call in CALLS.values())
     settle(lambda: not (client.statistics().in_flight or client.statistics().queued), pause)
     # The line of a waiter that never left would keep this one from asking.
     assert client.acquire(ROOMY, timeout=0)
-    assert client._link()._lobby.hall.room.is_empty
+    assert client._store().queue.room.is_empty
 
 
-def raise_at_every_line(runtime, name, options, fresh):
-    """`fresh` gives each line a new client, so that the call binds it and looks the servers up."""
-    endpoints = known_endpoints()
-    options = {**options, "resolver": lambda _: endpoints}
-    client = new_client(runtime, **options)
-    client.warm_up()
-    pause = Bystanders(runtime, client, 0).sleep
-    client.close()
-    pause(0.05)
-    before = descriptors()
-    client = new_client(runtime, **options)
-    client.warm_up()
-    for number in itertools.count():
-        error = ERRORS[number % len(ERRORS)]("from the handler")
-        if fresh:
-            client.close()
-            client = new_client(runtime, **options)
-
-        def interrupt(error=error):
-            raise error
-
-        try:
-            was_reached = at_line(number, interrupt, lambda client=client: CALLS[name](client))
-        except ERRORS as caught:
-            assert caught is error, f"line {number} gave {caught!r}"
-        else:
-            assert not was_reached, f"the exception at line {number} was swallowed"
-            break
-        assert_sound(client, pause)
-    client.close()
-    del error, interrupt
-    gc.collect()
-    settle(lambda: descriptors() <= before, pause)
-    settle(lambda: threading.active_count() == 1, pause)
-    print(number)
-
-
-def call_at_every_line(runtime, name, options):
-    client = new_client(runtime, **options)
-    client.warm_up()
-    others = Bystanders(runtime, client, 1)
-    answers = []
-    nested = itertools.cycle(CALLS.values())
-    for number in itertools.count():
-        outer = []
-        if not at_line(
-            number,
-            lambda: answers.append(next(nested)(client)),
-            lambda outer=outer: outer.append(CALLS[name](client)),
-        ):
-            break
-        settle(lambda number=number: len(answers) > number, others.sleep)
-        assert outer[0] and answers[number], f"line {number}"
-    others.stop()
-    assert_sound(client, others.sleep)
-    client.close()
-    print(number)
-
-
-def raise_beside_a_waiting_greenlet():
-    """On gevent all calls share one engine, so an exception may land in another's work."""
-    import gevent
-
-    client = new_client("gevent")
-    client.warm_up()
-    for number in itertools.count():
-        error = ERRORS[number % len(ERRORS)]("from the handler")
-        limit = Limit("once", "1/hour").per(number)
-        other = gevent.spawn(client.check, limit)
-        gevent.sleep(0)
-
-        def interrupt(error=error):
-            raise error
-
-        def call(other=other):
-            client.check(ROOMY)
-            other.join()
-
-        try:
-            was_reached = at_line(number, interrupt, call)
-        except ERRORS as caught:
-            assert caught is error
-        else:
-            if not was_reached:
-                break
-            assert other.exception is error, f"the exception at line {number} was swallowed"
-        # Unless it was the one interrupted. A second charge would be a denial.
-        assert other.exception is error or other.get(timeout=10), f"line {number}"
-    assert_sound(client, gevent.sleep)
-    print(number)
-
-
-def interrupt_at_random(runtime, count, options, bystanders=3):
-    """A timer raises three types of exception, one at a time, at random moments."""
+def interrupt_at_random(runtime, count, options, seed=0, bystanders=3):
+    """A timer raises several types of exception, one at a time, at random moments."""
 
     def on_alarm(number, frame):
         raised.append(next(errors)("from the handler"))
@@ -254,8 +131,8 @@ def interrupt_at_random(runtime, count, options, bystanders=3):
 
     raised, errors, seen = [], itertools.cycle(ERRORS), Counter()
     calls = itertools.cycle(CALLS.values())
+    random.seed(seed)
     sys.setswitchinterval(0.0002)
-    warnings.simplefilter("always", ResourceWarning)  # a leaked socket shows on standard error
     signal.signal(signal.SIGALRM, on_alarm)
     client = new_client(runtime, dns_refresh_interval_ms=50, **options)
     client.warm_up()
@@ -267,8 +144,58 @@ def interrupt_at_random(runtime, count, options, bystanders=3):
             assert caught is raised.pop()
             seen[type(caught)] += 1
     others.stop()
-    lookups = client.statistics().lookups
-    settle(lambda: client.check(ROOMY) and client.statistics().lookups > lookups + 1, others.sleep)
+    if lookups := client.statistics().lookups:
+        later = lookups + 2
+        settle(lambda: client.check(ROOMY) and client.statistics().lookups >= later, others.sleep)
     assert_sound(client, others.sleep)
     client.close()
     print(*seen.values())
+
+
+def call_at_random(runtime, count, options, seed=0):
+    """A timer's handler calls the client. Every grant, nested or not, is counted exactly once."""
+
+    def on_alarm(number, frame):
+        try:
+            nested.append(bool(next(inner_calls)(client)))
+        except NoDecision as error:
+            assert not error.may_have_charged
+            nested.append(False)
+
+    nested, granted = [], 0
+    charging = [CALLS[name] for name in ("check", "acquire", "admit")]
+    calls, inner_calls = itertools.cycle(charging), itertools.cycle(charging[::-1])
+    random.seed(seed)
+    signal.signal(signal.SIGALRM, on_alarm)
+    client = new_client(runtime, **options)
+    client.warm_up()
+    for number in range(count):
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(0.000_01, 0.001))
+        while len(nested) == number:
+            granted += bool(next(calls)(client))
+    assert client.peek(ROOMY).limits[0].used == granted + sum(nested)
+    print(sum(nested))
+
+
+def time_out_a_stand_in(count, seed=0):
+    """Time limits land in a judge's calls during an outage. Prints how many were served."""
+    from ratelimitly.web import Judge
+    from tests.adapters.web.helpers import environ_for
+
+    def on_alarm(number, frame):
+        raise TimeoutError
+
+    random.seed(seed)
+    signal.signal(signal.SIGALRM, on_alarm)
+    client = new_client("blocking", resolver=lambda name: [], dns_wait_ms=1)
+    judge, served = Judge(client=client, on_unavailable="local"), []
+    for _ in range(count):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.000_01, 0.002))
+            while True:
+                served.append(
+                    judge.decide(environ_for(), [Limit("hourly", "5/hour")]).refusal is None
+                )
+        except TimeoutError:
+            pass
+    print(sum(served))

@@ -18,6 +18,7 @@ def fork_and_share_a_client(runtime_name, with_hooks):
     import signal
     import traceback
     import warnings
+    from contextlib import suppress
 
     from ratelimitly import RCLIENT_ERR_CONFIG, Guard
     from tests.adapters.conformance.runtimes import RUNTIMES
@@ -60,7 +61,8 @@ def fork_and_share_a_client(runtime_name, with_hooks):
     children = [fork(child) for child in (work, work, only_close)]
     runtime.run(use("during", 50))
     for pid in children:
-        assert os.waitpid(pid, 0)[1] == 0
+        with suppress(ChildProcessError):  # gevent reaps a child that it wasn't told of
+            assert os.waitpid(pid, 0)[1] == 0
     runtime.run(use("after", 5))
     runtime.run(client.aclose())
 

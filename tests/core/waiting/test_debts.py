@@ -128,7 +128,7 @@ def test_a_debt_takes_what_fits_and_then_tries_ten_times_a_window():
 def test_a_debt_is_paid_as_soon_as_the_rooms_own_tokens_return():
     rig = Rig()
     ticket, _ = rig.wait(TOKENS.cost(100))
-    rig.room.decided(ticket, rig.ask([TOKENS.cost(100)]).result, now_ms=0)
+    rig.room.decided(ticket, rig.ask([TOKENS.cost(100)]), now_ms=0)
     rig.debts.add(TOKENS, 60, now_ms=9700)
     assert rig.collect_all() == [(9700, 60), (10_000, 60)]
 
@@ -151,7 +151,7 @@ def test_a_debt_holds_the_waiters_for_its_bucket_alone_until_it_is_paid():
 def test_a_debt_goes_before_waiters_that_came_earlier():
     rig = Rig(TOKENS.cost(100))
     ticket, _ = rig.wait(TOKENS)
-    rig.room.decided(ticket, rig.ask([TOKENS]).result, now_ms=0)
+    rig.room.decided(ticket, rig.ask([TOKENS]), now_ms=0)
     rig.debts.add(TOKENS, 30, now_ms=10_000)
     assert rig.room.next_step(ticket, now_ms=10_000) == Sleep(inf)
 
@@ -264,7 +264,7 @@ def test_paying_two_debts_wakes_the_first_waiter_of_each_and_leaves_their_lines(
     tickets = []
     for limit in (TOKENS, OTHER):
         ticket, _ = rig.wait(limit)
-        rig.room.decided(ticket, rig.ask([limit]).result, now_ms=0)
+        rig.room.decided(ticket, rig.ask([limit]), now_ms=0)
         rig.wait(limit)
         rig.debts.add(limit, 1, now_ms=10_000)
         tickets.append(ticket)
@@ -281,7 +281,7 @@ def test_a_debt_takes_even_one_token_as_it_returns():
     rig = Rig()
     for cost, now_ms in [(1, 0), (99, 5000)]:
         ticket, _ = rig.wait(TOKENS.cost(cost), now_ms)
-        rig.room.decided(ticket, rig.ask([TOKENS.cost(cost)], now_ms).result, now_ms=now_ms)
+        rig.room.decided(ticket, rig.ask([TOKENS.cost(cost)], now_ms), now_ms=now_ms)
     rig.debts.add(TOKENS, 200, now_ms=9700)
     assert rig.debts.take_forgiven() == []
     assert [rig.collect() for _ in range(3)] == [(9700, 100), (10_000, 100), (10_000, 1)]

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ratelimitly_core import Engine, ServerEndpoint
 from ratelimitly_core.engine import keep_oldest
@@ -54,9 +54,7 @@ class Lookups:
         settings = self._settings
         try:
             if settings.resolver is not None:
-                return Lookup(
-                    list(map(_sendable, keep_oldest(settings.resolver(settings.dns_srv))))
-                )
+                return _sort_out(keep_oldest(settings.resolver(settings.dns_srv)))
             found = look_up(settings.dns_srv, settings.dns_server, patient=self._was_hurried)
             # Once calls have servers to use, the next lookup can wait for the slow targets.
             self._was_hurried = bool(found.endpoints and found.unresolved)
@@ -67,16 +65,25 @@ class Lookups:
             return LookupFailed(f"the resolver raised {error!r}")
 
 
-def _sendable(endpoint: ServerEndpoint) -> ServerEndpoint:
-    """A user's resolver made it, and `sendto` refuses a malformed one with no `OSError`."""
+def _sort_out(endpoints: Iterable[ServerEndpoint]) -> Lookup:
+    """A user's resolver made them, and `sendto` refuses a malformed one with no `OSError`."""
+    found = Lookup()
+    for each in endpoints:
+        if _is_sendable(each):
+            found.endpoints.append(each)
+        else:
+            found.skipped.append((f"{each.address!r:.80}", "an address must be (host, port)"))
+    return found
+
+
+def _is_sendable(endpoint: ServerEndpoint) -> bool:
     match endpoint.family, endpoint.address:
         case (socket.AF_INET, (str(host), int(port))) | (
             socket.AF_INET6,
             (str(host), int(port), *_),
         ):
-            if 0 <= port <= 65535 and host.isascii() and host.isprintable():
-                return endpoint
-    raise ValueError(f"an endpoint's address must be (host, port), not {endpoint.address!r:.80}")
+            return 0 <= port <= 65535 and host.isascii() and host.isprintable()
+    return False
 
 
 def tell_engine(engine: Engine, found: Found, dns_srv: str, now_ms: float) -> str | None:

@@ -52,7 +52,7 @@ async def pitfall_one_endpoint_cannot_be_sent_to(world: World) -> None:
     resolver = world.resolver([*unreachable, good])
     async with world.client(resolver=resolver, socket_factory=ipv4_only) as client:
         expect.granted(await client.check(ORDERS))
-        expect.equal(client.statistics().send_failures, 3)
+        expect.equal(client.statistics().send_failures, 2)  # the malformed one is left out
     async with world.client(resolver=lambda _: unreachable, socket_factory=ipv4_only) as client:
         with expect.raises(SendFailed) as caught:
             await client.check(ORDERS)

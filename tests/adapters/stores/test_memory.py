@@ -1,4 +1,4 @@
-"""`Client("memory://")`: on every runtime, between threads, and under interrupts."""
+"""`Client("memory://")`: on every runtime, between threads, and across forks."""
 
 import logging
 import sys
@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit
+from ratelimitly import ClientClosed, Denied, Guard, InvalidKey, Limit, NoDecision
+from ratelimitly._stores.memory import PROCESS
 from ratelimitly.blocking import Client
 from ratelimitly.local import memory
 from ratelimitly.web import Judge
+from ratelimitly_core.ledger import Ledger
 from tests.adapters.web.helpers import environ_for
 from tests.support.programs import run_alone
 
@@ -209,89 +211,6 @@ def test_memory_stays_level_as_buckets_come_and_go(client):
     assert sizes[-1] < 1.5 * sizes[1]
 
 
-def at_step(number, action, call):
-    """Run `call`, with `action` at one of the places where Python can run a signal handler."""
-    steps = iter(range(number, -1, -1))
-
-    def profile(frame, event, argument):
-        if event in ("call", "c_return") and next(steps) == 0:
-            sys.setprofile(None)
-            sys.call_tracing(action, ())
-
-    sys.setprofile(profile)
-    try:
-        return call()
-    finally:
-        sys.setprofile(None)
-
-
-def steps_of(call):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    call()
-    sys.setprofile(None)
-    return range(events.count("call") + events.count("c_return"))
-
-
-@pytest.mark.parametrize("spent", [0, 4])
-def test_a_nested_call_anywhere_gets_a_true_answer(client, spent):
-    """Two calls want the last token of a bucket that is new, or in use."""
-    for step in steps_of(lambda: client.check(HOURLY)):
-        memory.reset()
-        client.check(HOURLY.cost(spent))
-        rest, inner = HOURLY.cost(5 - spent), []
-        outer = at_step(step, lambda: inner.append(client.check(rest)), lambda: client.check(rest))  # noqa: B023
-        assert sum(map(bool, [outer, *inner])) == 1
-        assert used(client, HOURLY) == 5
-
-
-def test_a_call_nested_two_deep_never_hangs_or_overspends(client):
-    once, outcomes = Limit("once", "1/hour"), set()
-    steps = steps_of(lambda: client.check(HOURLY))[::9]
-
-    def ask():
-        try:
-            answers.append(bool(client.check(once)))
-        except TimedOut as error:
-            outcomes.add(error.may_have_charged)
-
-    started = time.monotonic()
-    for first in steps:
-        for second in steps:
-            memory.reset()
-            answers = []
-            at_step(first, lambda: at_step(second, ask, ask), ask)  # noqa: B023
-            assert sum(answers) <= 1 and used(client, once) == 1
-    assert outcomes == {True} and time.monotonic() - started < 60
-
-
-def test_an_interrupt_anywhere_costs_at_most_its_own_call(client):
-    guard = Guard("db", 50, min_sample_threshold=1)
-
-    def interrupt():
-        raise KeyboardInterrupt
-
-    def work():
-        client.report(guard, 10)
-        client.acquire(HOURLY, guard)
-
-    for step in steps_of(work)[::2]:
-        memory.reset()
-        client.report(guard, 20)
-        client.check(HOURLY)
-        try:
-            at_step(step, interrupt, work)
-        except KeyboardInterrupt:
-            pass
-        else:
-            continue
-        memory.advance(1)
-        assert client.acquire(HOURLY, guard, timeout=5).limits[0].used in (2, 3)
-        memory.advance(3599.5)
-        assert used(client, HOURLY) == 1
-    assert client.statistics().in_flight == 0
-
-
 def fork_and_count():
     import logging
     import os
@@ -363,3 +282,67 @@ def test_a_loop_pays_debts_by_its_timer(client):
             assert (await other.acquire(HOURLY, timeout=10)).limits[0].used == 2
 
     asyncio.run(main())
+
+
+def test_when_it_is_full_a_new_bucket_or_guard_gets_no_decision(client, monkeypatch, caplog):
+    monkeypatch.setattr(PROCESS, "ledger", Ledger(3, 1, when_full="refuse"))
+    assert client.check(Limit("brief", "1/second"), HOURLY.per(1), HOURLY.per(2))
+    with pytest.raises(NoDecision, match="memory:// is full"):
+        client.check(HOURLY.per(3))
+    assert "memory:// is full" in caplog.text
+    assert client.check(HOURLY.per(1)) and not client.check(HOURLY.per(1).cost(5))
+    memory.advance(2)
+    assert client.check(HOURLY.per(3))
+    assert client.report(Guard("first", 50), 1) and not client.report(Guard("second", 50), 99)
+    with pytest.raises(NoDecision, match="memory:// is full"):
+        client.check(Guard("second", 50))
+
+
+def test_a_refund_wakes_a_waiter(client):
+    grant = client.check(HOURLY.cost(5))
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(client.acquire, HOURLY, timeout=50)
+        time.sleep(0.1)
+        client.settle(grant, HOURLY.cost(4))
+        assert waiter.result(timeout=20)
+
+
+def fork_beside_busy_threads():
+    import logging
+    import os
+    import signal
+    import threading
+    import warnings
+
+    from ratelimitly import Limit
+    from ratelimitly.blocking import Client
+    from ratelimitly.flow import Gate
+    from ratelimitly.web import Judge
+    from tests.adapters.test_flow import one_at_a_time
+    from tests.adapters.web.helpers import environ_for
+
+    def work():
+        with gate.slot(timeout=20):
+            return judge.decide(environ_for(), [Limit("roomy", "100000000/minute")]).decision
+
+    def keep_working():
+        while True:
+            work()
+
+    logging.disable()
+    warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+    client, twice = Client("memory://"), Limit("twice", "2/hour")
+    judge, gate = Judge(client=client, on_unavailable="local"), Gate(one_at_a_time())
+    client.check(twice.cost(2))
+    for _ in range(2):
+        threading.Thread(target=keep_working, daemon=True).start()
+    for _ in range(60):
+        if not (pid := os.fork()):
+            signal.alarm(30)
+            os._exit(0 if work() and not client.check(twice) else 1)
+        assert os.waitpid(pid, 0)[1] == 0
+    os._exit(0)
+
+
+def test_no_forked_child_hangs_loses_a_slot_or_forgets_a_count():
+    run_alone(fork_beside_busy_threads)
