@@ -115,6 +115,11 @@ class BaseClient:
 
     # For the integrations
 
+    @property
+    def _can_refund(self) -> bool:
+        """Whether `settle` can lower a cost, and `reset` can empty a bucket."""
+        return self._session.store_class.can_refund
+
     def _now_ms(self) -> float:
         return self._store().now_ms()
 
