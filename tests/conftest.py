@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.redis_server import RedisServer
 from tests.support.site import loopback_guard
 
 _common = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
@@ -37,3 +38,16 @@ def loopback_only(loopback_report):
     if attempts:
         loopback_report.write_text("")
         pytest.fail(f"the test left loopback:\n{attempts}")
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(shared_redis):
+    """An empty server's URL. A test that harms its server starts a `RedisServer` of its own."""
+    shared_redis.admin.flushall()
+    return shared_redis.url

@@ -14,6 +14,7 @@ MEMORY = "memory://"
 """What stands in a key's place to choose the in-process store."""
 
 _LEFT_AROUND_A_VALUE = "\ufeff'\" \t\r\n"
+_LONGEST_URL = 8192
 
 
 def names_memory(key: object) -> bool:
@@ -22,6 +23,23 @@ def names_memory(key: object) -> bool:
     if text.startswith("memory") and text != MEMORY:
         raise InvalidKey(f"For the in-process store, the key must be {MEMORY} and nothing more.")
     return text == MEMORY
+
+
+def url_in(key: object) -> str:
+    """The Redis URL that stands in a key's place, or an empty string."""
+    text = key[: _LONGEST_URL + 1] if isinstance(key, str) else ""
+    is_too_long, text = len(text) > _LONGEST_URL, text.strip(_LEFT_AROUND_A_VALUE)
+    del key  # out of the reach of tools that print a traceback's locals
+    scheme = re.match(r"([\w+.-]{1,30})://", text)
+    if re.match(r"(async\+)?(redis|valkey)", text, re.IGNORECASE) and not is_too_long:
+        return text
+    if scheme is None and not re.fullmatch(r"[\w.-]+:[0-9]+(/[0-9]*)?", text):
+        return ""
+    cause = f"{scheme[1]}:// names no store" if scheme else "This address has no scheme"
+    del text, scheme
+    if is_too_long:
+        raise InvalidKey(f"A URL must have at most {_LONGEST_URL:,} characters.")
+    raise InvalidKey(f"{cause}. Give {MEMORY}, a URL like redis://host:6379, or an API key.")
 
 
 def looks_like_a_key(text: object) -> bool:

@@ -238,6 +238,7 @@ class OwnClient(BaseClient):
         dns_srv: str | None = None,
         policy: RequestPolicy | None = None,
         *,
+        key_prefix: str | None = None,
         resolver: FindServers | None = None,
         dns_server: str | None = None,
         dns_refresh_interval_ms: float = 300_000,
@@ -254,19 +255,22 @@ class OwnClient(BaseClient):
         if auth_key is None and KEY_VARIABLE not in os.environ:
             raise InvalidKey(
                 f"No API key: pass auth_key or set {KEY_VARIABLE}. For limits within this "
-                f"process, use {MEMORY}. For a local cluster and its key, run `ratelimitly serve`."
+                f"process, use {MEMORY}, and to share them, a redis:// URL. For a local cluster "
+                "and its key, run `ratelimitly serve`."
             )
         try:
-            store_class, auth_info = choose_store(
+            store_class, auth_info, location = choose_store(
                 os.environ[KEY_VARIABLE] if auth_key is None else auth_key
             )
         finally:
             del auth_key  # out of the reach of tools that print a traceback's locals
         settings = Settings(
             auth_info,
+            location,
             dns_srv,
             policy,
             self._sources(),
+            key_prefix=key_prefix,
             resolver=resolver,
             dns_server=dns_server,
             socket_factory=socket_factory,

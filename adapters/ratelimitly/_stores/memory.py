@@ -8,7 +8,6 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from ratelimitly_core import (
-    AuthKeyInfo,
     ClientClosed,
     Decision,
     Limit,
@@ -25,25 +24,13 @@ from ratelimitly_core.steps import Steps
 from .._environment import MEMORY
 from .._lock import STATE_LOCK, LockBusy
 from .base import FORGIVEN, Store
-from .settings import Settings
+from .settings import NO_KEY, Settings
 
 _SERVER_ID = 1
-_QUOTAS = AuthKeyInfo(
-    auth_type="cookie",
-    format_version=1,
-    key_id=0,
-    secret=bytes(32),
-    rate_buckets_max=2**18,
-    latency_services_max=2**12,
-    metrics_labels_max=2**10,
-    latency_buffer_size_max=2**10,
-    dedup_ttl_ms_max=2000,
-    rate_window_size_ms_max=2**32 - 1,
-)
 _NOTICE = "memory:// is in use: its limits hold for this process only, and end with it"
 _FULL = (
-    f"memory:// is full: it holds {_QUOTAS.rate_buckets_max:,} live buckets and "
-    f"{_QUOTAS.latency_services_max:,} guards. Use fewer or shorter limits, or a shared store"
+    f"memory:// is full: it holds {NO_KEY.rate_buckets_max:,} live buckets and "
+    f"{NO_KEY.latency_services_max:,} guards. Use fewer or shorter limits, or a shared store"
 )
 
 
@@ -58,9 +45,9 @@ class ProcessLedger:
 
     def empty(self) -> None:
         self.ledger = Ledger(
-            _QUOTAS.rate_buckets_max,
-            _QUOTAS.latency_services_max,
-            max_samples=_QUOTAS.latency_buffer_size_max,
+            NO_KEY.rate_buckets_max,
+            NO_KEY.latency_services_max,
+            max_samples=NO_KEY.latency_buffer_size_max,
             when_full="refuse",
         )
 
@@ -90,7 +77,6 @@ PROCESS = ProcessLedger()
 
 
 class MemoryStore(Store):
-    quotas = _QUOTAS
     grants = PROCESS
 
     def __init__(self, settings: Settings, runtime: Any, previous: Self | None) -> None:

@@ -22,6 +22,22 @@ from .._environment import (
 FindServers = Callable[[str], Iterable[ServerEndpoint]]
 SocketFactory = Callable[[int, int], socket.socket]
 
+NO_KEY = AuthKeyInfo(
+    auth_type="cookie",
+    format_version=1,
+    key_id=0,
+    secret=bytes(32),
+    rate_buckets_max=2**18,
+    latency_services_max=2**12,
+    metrics_labels_max=2**10,
+    latency_buffer_size_max=2**10,
+    dedup_ttl_ms_max=2000,
+    rate_window_size_ms_max=2**32 - 1,
+)
+"""What stands for the key of a store that needs none."""
+
+_LONGEST_PREFIX = 200
+
 
 class Sources(NamedTuple):
     """Where randomness and engines come from. A simulation has its own."""
@@ -35,16 +51,22 @@ class Settings:
     def __init__(
         self,
         auth_info: AuthKeyInfo,
+        location: Any,
         dns_srv: str | None,
         policy: RequestPolicy | None,
         sources: Sources,
         *,
+        key_prefix: str | None,
         resolver: FindServers | None,
         dns_server: str | None,
         socket_factory: SocketFactory | None,
         clock_ms: Callable[[], float] | None,
         **engine_options: Any,
     ) -> None:
+        if not isinstance(key_prefix, str | None):
+            raise TypeError(f"key_prefix must be a str, not {type(key_prefix).__name__}")
+        if key_prefix and len(key_prefix) > _LONGEST_PREFIX:
+            raise ValueError(f"key_prefix must have at most {_LONGEST_PREFIX} characters")
         if not isinstance(dns_srv, str | None):
             raise TypeError(f"dns_srv must be a domain name, not {type(dns_srv).__name__}")
         for name, text in (("dns_srv", dns_srv), ("dns_server", dns_server)):
@@ -67,6 +89,8 @@ class Settings:
             raise TypeError(f"policy must be a RequestPolicy, not {type(policy).__name__}")
         self.policy.calculate_horizon_ms(auth_info.dedup_ttl_ms_max)
         self.auth_info = auth_info
+        self.location = location
+        self.key_prefix = key_prefix
         self.dns_srv = dns_srv or dns_srv_from_environment() or auth_info.default_dns_srv
         self.resolver = resolver
         self.dns_server = dns_server

@@ -1,0 +1,282 @@
+"""The connections to one server, and the thread that pipelines whatever waits for it.
+
+Only that thread connects, as nothing can cut a name lookup or a handshake short. A caller that may
+block borrows an idle connection if there is one, and otherwise waits for the thread as a loop's
+callers do. A connection goes back only when all its replies have been read, so no reply can reach
+another caller. No command is ever sent twice, unless the server has said that it did not run.
+"""
+
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import redis
+from redis.connection import AbstractConnection
+
+from ratelimitly_core import NoDecision, SendFailed, TimedOut
+from ratelimitly_core.redis.operations import Plan
+
+from ..._runtimes.base import Callback, do_nothing
+from .location import Address, Location
+from .threads import Threads
+
+Commands = list[tuple[Any, ...]]
+
+_MOST_IDLE = 8
+_LARGEST_BATCH = 512
+_KNOWN_DOWN_SECONDS = 1.0
+_SLOW_FAILURE_SECONDS = 0.1
+_SURELY_OPEN_SECONDS = 0.01
+
+
+class Exchange:
+    """One operation on its way. Its plan yields a server and commands, and is sent the last reply.
+
+    A failure is sent as a reply too. Once begun, the plan runs to its end, even without a caller.
+    """
+
+    __slots__ = (
+        "_plan",
+        "commands",
+        "error",
+        "is_withdrawn",
+        "on_end",
+        "result",
+        "server",
+        "was_sent",
+    )
+
+    def __init__(self, plan: Plan[Any]) -> None:
+        self._plan = plan
+        self.server: Server | None = None
+        """Where the next commands go, or `None` once it has ended."""
+        self.commands: Commands = []
+        self.result: Any = None
+        self.error: NoDecision | None = None
+        self.on_end: Callback = do_nothing
+        # Each side sets its own of these two, and then reads the other's.
+        self.was_sent = self.is_withdrawn = False
+        self.receive(None)
+
+    def receive(self, reply: object) -> None:
+        try:
+            self.server, self.commands = self._plan.send(reply)
+            return
+        except StopIteration as end:
+            self.result = end.value
+        except NoDecision as error:
+            self.error = error
+        self.server = None
+
+    def run_here(self, deadline: float) -> None:
+        """For a caller that may block: go on for as long as there are idle connections."""
+        while self.server is not None and (connection := self.server.borrow()) is not None:
+            self.was_sent = True
+            self.receive(self.server.ask(connection, self.commands, deadline))
+
+    def hand_over(self) -> None:
+        """Leave the rest to the servers' threads."""
+        while self.server is not None:
+            if (refusal := self.server.submit(self)) is None:
+                return
+            self.receive(refusal)
+        self.on_end()
+
+
+class Server:
+    def __init__(self, location: Location, address: Address | None, threads: Threads) -> None:
+        self.address = address
+        self.name = location.name
+        if location.kind == "cluster" and address:
+            self.name = f"the cluster's node {address[0]}:{address[1]}"
+        self._location = location
+        self._threads = threads
+        self._queue = threads.new_queue()
+        self._idle: deque[tuple[AbstractConnection, float]] = deque()
+        self._is_started = self._is_closed = False
+        # The latest failure, while the server is known to be down.
+        self._down_until = 0.0
+        self._cause = ""
+        self._fails_slowly = self._is_probing = False
+
+    # For callers
+
+    def borrow(self) -> AbstractConnection | None:
+        while self._idle:
+            try:
+                connection, since = self._idle.pop()
+            except IndexError:  # another thread was quicker
+                break
+            # The server may have closed it, and a command sent there would count as lost.
+            with suppress(redis.RedisError):
+                if monotonic() - since < _SURELY_OPEN_SECONDS or not connection.can_read():
+                    return connection
+            connection.disconnect()
+        return None
+
+    def ask(self, connection: AbstractConnection, commands: Commands, deadline: float) -> object:
+        """The last reply, on a borrowed connection."""
+        started = monotonic()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            seconds = deadline - started
+            if seconds < self._location.seconds * 0.99 and not connection.can_read(max(0, seconds)):
+                raise redis.TimeoutError
+            reply = _read_last(connection, commands)
+        except redis.RedisError as error:
+            connection.disconnect()
+            is_timeout, now = isinstance(error, redis.TimeoutError), monotonic()
+            if is_timeout and now < deadline and not getattr(error.__context__, "errno", None):
+                # redis-py has taken a signal handler's `TimeoutError` for the socket's own.
+                raise error.__context__ or TimeoutError("raised by a signal handler") from None
+            # A caller's own short timeout says little of the server.
+            if not is_timeout or now - started >= self._location.seconds:
+                self._note_failure(error, started)
+            return self._no_reply(error)
+        except BaseException:
+            connection.disconnect()
+            raise
+        self._give_back(connection, isinstance(reply, redis.ReadOnlyError))
+        return reply
+
+    def submit(self, exchange: Exchange) -> NoDecision | None:
+        """Queue it for the thread, or say why not."""
+        if self._down_until and monotonic() < self._down_until:
+            if self._is_probing:
+                return SendFailed(self._cause)
+            self._is_probing = True
+            if self._fails_slowly:  # so the thread probes by itself, and no caller waits for that
+                self._queue.put([])
+                return SendFailed(self._cause)
+        if not self._is_started:
+            try:
+                self._threads.start(self._work)  # two that start in a race do no harm
+            except RuntimeError as error:
+                return SendFailed(f"no thread could start for {self.name}: {error}")
+            self._is_started = True
+        self._queue.put([exchange])
+        return None
+
+    def close(self) -> None:
+        """The thread ends once it has sent what is queued."""
+        self._is_closed = True
+        self._queue.put([])
+
+    def drop_connections(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].disconnect()
+
+    # The thread
+
+    def _work(self) -> None:
+        while not (self._is_closed and self._queue.empty()):
+            batch = self._queue.get()
+            while len(batch) < _LARGEST_BATCH and not self._queue.empty():
+                batch += self._queue.get()
+            if batch or not self._is_closed:
+                self._serve(batch)
+        self.drop_connections()
+
+    def _serve(self, batch: list[Exchange]) -> None:
+        started = monotonic()
+        replies: list[object] = []
+        try:
+            connection = self.borrow() or self._connect()
+        except Exception as error:  # TLS and name lookups have errors of their own
+            self._note_failure(error, started)
+            replies = [SendFailed(self._cause) for _ in batch]
+        else:
+            batch = [each for each in batch if _claim(each)]
+            try:
+                commands = [command for each in batch for command in each.commands]
+                connection.send_packed_command(connection.pack_commands(commands))
+                for each in batch:
+                    replies.append(_read_last(connection, each.commands))
+            except redis.RedisError as error:
+                connection.disconnect()
+                self._note_failure(error, started)
+                replies += [self._no_reply(error) for _ in batch[len(replies) :]]
+            else:
+                self._down_until = 0
+                self._give_back(connection, redis.ReadOnlyError in map(type, replies))
+        self._is_probing = False
+        for exchange, reply in zip(batch, replies, strict=True):
+            exchange.receive(reply)
+            exchange.hand_over()
+        self._threads.after_batch()
+
+    def _connect(self) -> AbstractConnection:
+        """The ping shows a stalled server, or a missing password, before anything is at stake."""
+        connection = self._location.new_connection(self.address)
+        try:
+            connection.connect()
+            connection.send_command("PING")
+            with suppress(redis.exceptions.NoPermissionError):
+                connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        return connection
+
+    # For both
+
+    def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> None:
+        self._idle.append((connection, monotonic()))
+        if is_demoted or self._is_closed:  # the next connection finds the address again
+            self.drop_connections()
+        elif len(self._idle) > _MOST_IDLE:
+            with suppress(IndexError):
+                self._idle.popleft()[0].disconnect()
+
+    def _note_failure(self, error: Exception, started: float) -> None:
+        self.drop_connections()
+        took = monotonic() - started
+        self._cause = self.explain(error)
+        self._fails_slowly = took > _SLOW_FAILURE_SECONDS
+        self._down_until = monotonic() + _KNOWN_DOWN_SECONDS + took
+
+    def _no_reply(self, error: redis.RedisError) -> NoDecision:
+        kind = TimedOut if isinstance(error, redis.TimeoutError) else SendFailed
+        return kind(self.explain(error), may_have_charged=True)
+
+    def explain(self, error: Exception) -> str:
+        cause, fix = next(
+            (advice for kind, advice in _ADVICE.items() if isinstance(error, kind)), _UNREACHABLE
+        )
+        said = self._location.without_password(str(error))[:300].rstrip(". ")
+        return f"{self.name} {cause}{said and f' ({said})'}: {fix}"
+
+
+_UNREACHABLE = "can't be reached", "check the URL, and that the server is running"
+_ADVICE: dict[type[Exception], tuple[str, str]] = {
+    redis.AuthenticationError: ("wants another password", "correct the URL's user and password"),
+    redis.BusyLoadingError: ("is still loading its data", "wait for it"),
+    redis.TimeoutError: ("did not answer in time", "check its load and the network"),
+    redis.OutOfMemoryError: ("is full", "raise its maxmemory"),
+    redis.ReadOnlyError: ("is read-only", "name the primary in the URL, or use Sentinel"),
+    redis.exceptions.NoPermissionError: (
+        "denies this user a command or a key",
+        "allow EVAL, EVALSHA, TIME, GET, SET and DEL for the key prefix",
+    ),
+    redis.exceptions.AskError: ("is part of a cluster", "use a redis+cluster:// URL"),
+    redis.exceptions.ClusterCrossSlotError: ("is part of a cluster", "use a redis+cluster:// URL"),
+    redis.ResponseError: ("refused the request", "run `ratelimitly doctor`"),
+}
+
+
+def _claim(exchange: Exchange) -> bool:
+    """Whether to send it. One whose caller has gone is dropped, unless it has begun."""
+    has_begun, exchange.was_sent = exchange.was_sent, True
+    return has_begun or not exchange.is_withdrawn
+
+
+def _read_last(connection: AbstractConnection, commands: Commands) -> object:
+    reply: object = None
+    for _ in commands:
+        try:
+            reply = connection.read_response()
+        except redis.ResponseError as error:
+            reply = error
+    return reply
