@@ -1,11 +1,22 @@
 """A whole client for an event loop of your own, from a runtime of a few methods.
 
-Subclass `AsyncRuntime` or `SyncRuntime`, and return one from your client's `new_runtime`.
+Subclass `CallbackRuntime`, `AsyncRuntime` or `SyncRuntime`, as your callers use callbacks, await
+or block. Return one from `new_runtime` in a subclass of the matching client.
 """
 
 from ratelimitly_core.steps import Signal
 
+from ._client.callbacks import BaseCallbackClient
 from ._client.on_runtime import BaseAsyncClient, BaseSyncClient
 from ._runtimes.base import AsyncRuntime, SyncRuntime
+from ._runtimes.callbacks import CallbackRuntime
 
-__all__ = ["AsyncRuntime", "BaseAsyncClient", "BaseSyncClient", "Signal", "SyncRuntime"]
+__all__ = [
+    "AsyncRuntime",
+    "BaseAsyncClient",
+    "BaseCallbackClient",
+    "BaseSyncClient",
+    "CallbackRuntime",
+    "Signal",
+    "SyncRuntime",
+]
