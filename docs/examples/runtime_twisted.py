@@ -55,6 +55,10 @@ class TwistedRuntime(AsyncRuntime):
             if timer is not None and timer.active():
                 timer.cancel()
 
+    def spawn(self, job):  # only a writer needs it
+        running = task.deferLater(reactor, 0, lambda: defer.Deferred.fromCoroutine(job()))
+        return running.addErrback(lambda failure: failure.trap(defer.CancelledError)).cancel
+
 
 class Client(BaseAsyncClient):
     def new_runtime(self):

@@ -3,24 +3,34 @@
 Each imports its library only when it is made, since gevent has to patch first.
 """
 
+import heapq
 import importlib
+import itertools
+import os
 import runpy
 import select
 import signal
 import threading
 import time
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
+from types import SimpleNamespace
 
-from ratelimitly.testing.conformance import AsyncHarness, SyncHarness
+from ratelimitly.embedding import BaseCallbackClient
+from ratelimitly.testing.conformance import AsyncHarness, CallbackHarness, SyncHarness
 from ratelimitly.testing.conformance._awaited import as_async
 
 from .world import Resolver
 
 
+def example(name):
+    """The names that one of the docs' programs defines."""
+    return runpy.run_path(str(Path(__file__).parents[3] / "docs" / "examples" / name))
+
+
 class Ours:
     module = None
-    longest_hub_pause = 0
 
     def new_client(self, *arguments, **options):
         return importlib.import_module(self.module).Client(*arguments, **options)
@@ -143,15 +153,16 @@ class AsyncioWithoutAddReader(Asyncio):
         return loop
 
 
-class Twisted(Ours, AsyncHarness):
+class Twisted(AsyncHarness):
     """The docs' example, which is built on the public runtime interface."""
+
+    new_client = None
 
     def __init__(self):
         from twisted.internet import defer, reactor, task, threads
 
         self.defer, self.reactor, self.task, self.threads = defer, reactor, task, threads
-        example = Path(__file__).parents[3] / "docs" / "examples" / "runtime_twisted.py"
-        self.new_client = runpy.run_path(str(example))["Client"]
+        self.new_client = example("runtime_twisted.py")["Client"]
         # A reactor can't restart, so one runs for all the scenarios.
         threading.Thread(target=reactor.run, args=[False], daemon=True).start()
 
@@ -217,8 +228,6 @@ class Anyio(Trio):
 
 
 class Gevent(Ours, SyncHarness):
-    """A ticker runs beside every scenario, and keeps the longest time that it was kept waiting."""
-
     def __init__(self, module="ratelimitly.gevent"):
         import gevent
 
@@ -229,22 +238,6 @@ class Gevent(Ours, SyncHarness):
         if self.module == "ratelimitly.blocking" and isinstance(options.get("resolver"), Resolver):
             options["resolver"].sleep = time.sleep  # its lookups run in whatever `threading` starts
         return super().new_client(*arguments, **options)
-
-    def run(self, function):
-        self.longest_hub_pause = 0
-        ticker = self.gevent.spawn(self._tick)
-        try:
-            self.gevent.sleep(0)
-            return function()
-        finally:
-            self.gevent.sleep(0.01)  # so that a pause at the very end is seen too
-            ticker.kill()
-
-    def _tick(self):
-        while True:
-            before = time.monotonic()
-            self.gevent.sleep(0.005)
-            self.longest_hub_pause = max(self.longest_hub_pause, time.monotonic() - before)
 
     def sleep(self, seconds):
         self.gevent.sleep(seconds)
@@ -259,6 +252,63 @@ class Gevent(Ours, SyncHarness):
         return True
 
 
+class Selectors(CallbackHarness):
+    """The docs' example. The scenarios' own timers are added to its selector."""
+
+    def __init__(self, loop=None):
+        self.loop = loop or example("runtime_selectors.py")["loop"]
+        self._timers, self._serials = [], itertools.count()
+        self._select, self.loop.selector.select = self.loop.selector.select, self._select_or_time
+
+    def new_client(self, *arguments, **options):
+        class Client(BaseCallbackClient):
+            def new_runtime(client):
+                return self.loop
+
+        return Client(*arguments, **options)
+
+    def run(self, start):
+        self.loop.run_until(future := start())
+        return future.result()
+
+    def call_later(self, seconds, callback):
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._serials), callback))
+
+    def _select_or_time(self, seconds):
+        if self._timers:
+            own_seconds = self._timers[0][0] - time.monotonic()
+            seconds = own_seconds if seconds is None else min(seconds, own_seconds)
+        ready = self._select(seconds)
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            ready.append((SimpleNamespace(data=heapq.heappop(self._timers)[2]), 0))
+        return ready
+
+    def close(self):
+        for each in (self.loop.selector, self.loop.wake_reader, self.loop.wake_writer):
+            each.close()
+
+
+class Qt(CallbackHarness):
+    """The docs' example."""
+
+    new_client = None
+
+    def __init__(self):
+        os.environ["QT_QPA_PLATFORM"] = "offscreen"
+        from PySide6 import QtCore
+
+        self.qt, self.app = QtCore, QtCore.QCoreApplication()
+        self.new_client = example("runtime_qt.py")["Client"]
+
+    def run(self, start):
+        (future := start()).add_done_callback(lambda _: self.app.exit())
+        self.app.exec()
+        return future.result()
+
+    def call_later(self, seconds, callback):
+        self.qt.QTimer.singleShot(ceil(seconds * 1000), lambda: callback())
+
+
 HARNESSES = {
     "blocking": Blocking,
     "threads": Threads,
@@ -270,6 +320,8 @@ HARNESSES = {
     "anyio_asyncio": lambda: Anyio("asyncio"),
     "anyio_trio": lambda: Anyio("trio"),
     "twisted": Twisted,
+    "selectors": Selectors,
+    "qt": Qt,
     "gevent": Gevent,
     "gevent_patched": Gevent,
     "blocking_patched": lambda: Gevent("ratelimitly.blocking"),

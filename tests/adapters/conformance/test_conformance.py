@@ -1,24 +1,50 @@
-"""Every scenario under every runtime. Pick some with `-k "trio and pitfall"`."""
+"""The installed scenarios under every runtime, and our own where they add something.
+
+Pick some with `-k "trio and pitfall"`.
+"""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from ratelimitly.testing.conformance import SCENARIOS
+from ratelimitly.testing.conformance._runner import scenarios_in
 
-from .runtimes import RUNTIMES
+from . import closing, protocol, sharing
+from .runtimes import HARNESSES
 
-# Scenarios mostly wait, so a few runtimes can share even two cores.
-_AT_ONCE = 6
-# Without `poll` only `select` is left, which on POSIX can't take such descriptors.
-_IMPOSSIBLE = ("threads_no_poll", "pitfall_over_1023_descriptors")
-CASES = [
-    (runtime, name) for runtime in RUNTIMES for name in SCENARIOS if (runtime, name) != _IMPOSSIBLE
-]
+_OUR_OWN = {
+    "asyncio": [protocol, sharing, closing],
+    "blocking": [sharing, closing],
+    **dict.fromkeys(["trio", "anyio_asyncio", "gevent", "selectors"], (closing,)),
+}
+_LEFT_OUT = {
+    # Without `poll` only `select` is left, which on POSIX can't take such descriptors.
+    ("threads_no_poll", "pitfall_over_1023_descriptors"),
+    # Its `unwatch` then calls the `remove_reader` that such a loop lacks.
+    ("asyncio_no_add_reader", "unwatch_accepts_a_socket_that_is_not_watched"),
+}
+# Scenarios mostly wait, so several workers can share even two cores.
+_AT_ONCE = 8
+_BROKEN_PER_WORKER = 7  # most of them fail by waiting in vain
+
+needs_qt = pytest.mark.skipif(
+    not find_spec("PySide6") and "CI" not in os.environ, reason="pip install PySide6-Essentials"
+)
+
+
+def cases():
+    for runtime in HARNESSES:
+        our_own = [name for module in _OUR_OWN.get(runtime, ()) for name in scenarios_in(module)]
+        for name in (*SCENARIOS, *our_own):
+            if (runtime, name) not in _LEFT_OUT:
+                yield pytest.param(runtime, name, marks=[needs_qt] if runtime == "qt" else [])
 
 
 def run_worker(runtime, names):
@@ -30,29 +56,51 @@ def run_worker(runtime, names):
     )
     failures = dict.fromkeys(names, f"the worker ended before this scenario did:\n{done.stderr}")
     failures.update(json.loads(line) for line in done.stdout.splitlines())
-    if done.stderr or done.returncode:  # a crash in a thread or a callback fails no scenario
-        failures[names[-1]] = f"{failures[names[-1]] or 'on standard error:'}\n{done.stderr}"
+    # A crash in a thread or a callback fails no scenario.
+    if runtime != "broken" and (done.stderr or done.returncode):
+        failures[names[-1]] = f"on standard error:\n{done.stderr}\n{failures[names[-1]] or ''}"
     return failures
 
 
 @pytest.fixture(scope="module")
-def workers(request):
-    """Starts a worker for each runtime, with the scenarios that were selected."""
+def failure_of(request):
+    """Starts workers for all the scenarios that were selected."""
     selected = {}
     for item in request.session.items:
-        if getattr(item, "function", None) is test_conformance:
+        if "failure_of" in getattr(item, "fixturenames", ()):
             case = item.callspec.params
-            selected.setdefault(case["runtime"], []).append(case["scenario"])
-    # Each starts elsewhere in the list, or all would meet at the few scenarios that need the CPU.
-    for index, names in enumerate(selected.values()):
-        first = index * len(names) // len(selected)
-        names[:] = names[first:] + names[:first]
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    yield {runtime: pool.submit(run_worker, runtime, names) for runtime, names in selected.items()}
+            selected.setdefault(case.get("runtime", "broken"), []).append(case["scenario"])
+    pool, workers = ThreadPoolExecutor(_AT_ONCE), {}
+    for runtime, names in selected.items():
+        size = _BROKEN_PER_WORKER if runtime == "broken" else len(names)
+        for first in range(0, len(names), size):
+            worker = pool.submit(run_worker, runtime, share := names[first : first + size])
+            workers |= {(runtime, name): worker for name in share}
+    yield lambda runtime, name: workers[runtime, name].result()[name]
     pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize(("runtime", "scenario"), CASES)
-def test_conformance(workers, runtime, scenario):
-    if failure := workers[runtime].result()[scenario]:
+# What a broken runtime raises itself. The scenarios report all other mistakes in their own words.
+_ERRORS = {
+    "a_descriptor_can_be_watched_again": "is already registered",
+    "unwatch_accepts_a_socket_that_is_not_watched": "KeyError: <socket",
+    "pitfall_over_1023_descriptors": "out of range in select()",
+    "infinity_clears_the_timer": "cannot convert float infinity",
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_broken_runtime_fails(failure_of, scenario):
+    failure = failure_of("broken", scenario) or "it passed"
+    assert _ERRORS.get(scenario, "AssertionError: expected") in failure.splitlines()[-1], failure
+
+
+@pytest.mark.parametrize(("runtime", "scenario"), list(cases()))
+def test_conformance(failure_of, runtime, scenario):
+    failure = failure_of(runtime, scenario)
+    if failure == "skipped: plain threads share no loop":
+        assert runtime.startswith(("blocking", "threads"))
+    elif failure and failure.startswith("skipped: "):
+        pytest.skip(failure)
+    elif failure:
         pytest.fail(failure, pytrace=False)

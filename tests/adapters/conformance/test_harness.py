@@ -10,14 +10,14 @@ import pytest
 
 from ratelimitly import Guard, Limit, parse_auth_key
 from ratelimitly.local import new_auth_key
-from ratelimitly.testing.conformance import SCENARIOS, _expect, _runner, _world, run_scenario
+from ratelimitly.testing.conformance import SCENARIOS, _expect, _runner, run_scenario
 from ratelimitly_core import Decision, Engine, ServerEndpoint
 from ratelimitly_core.testing import forge_reply, read_header
 from tests.support.programs import run_python
 
 from .runtimes import Asyncio, Blocking
 
-QUICK = "steering_can_be_switched_off"
+QUICK = "every_reply_wakes_its_caller"
 
 WITHOUT_PYTEST = """
 import logging, sys, threading
@@ -27,42 +27,32 @@ assert threading.active_count() == 1
 print(sorted({"asyncio", "ssl", "gevent", "trio"} & set(sys.modules)))
 from ratelimitly.blocking import Client
 
-class Deaf(SyncHarness):
-    sleep = start = cancel_after = None
-    def new_client(self, *arguments, **options):
-        return Client(*arguments, **{**options, "steering": True})
+class NeverCancelling(SyncHarness):
+    sleep = None
+    new_client = Client
+    def start(self, function): pass
+    def cancel_after(self, seconds, function): return False
 
 try:
-    run_scenario("steering_can_be_switched_off", Deaf())
+    run_scenario("acquire_makes_way_when_it_is_cancelled", NeverCancelling())
 except AssertionError as error:
     print(error)
 """
 
 
 def test_it_needs_no_pytest_and_says_what_it_expected_even_when_optimised():
-    assert run_python("-O", "-c", WITHOUT_PYTEST).splitlines() == ["[]", "expected 1, got 3"]
+    printed = run_python("-W", "ignore", "-O", "-c", WITHOUT_PYTEST).splitlines()
+    assert printed == ["[]", "expected the call to wait until it was cancelled after 0.3 s"]
 
 
-def test_scenarios_can_share_one_loop_that_never_restarts():
-    class Shared(Asyncio):
-        def run(self, coroutine):
-            asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        for scenario in (QUICK, "pitfall_close_during_a_lookup", QUICK):
-            run_scenario(scenario, Shared())
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+async def use_a_client(world):
+    async with world.client():
+        pass
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_world.World.until, "__defaults__", (0.3,))
+    monkeypatch.setattr(_runner.World, "patience", 0.3)
 
 
 @pytest.mark.parametrize("platform", [sys.platform, "win32"])
@@ -73,10 +63,9 @@ def test_a_leaked_socket_fails(impatient, monkeypatch, platform):
             return super().new_client(*arguments, **options)
 
     monkeypatch.setattr(_runner, "sys", type("sys", (), {"platform": platform}))
-    run_scenario(QUICK, Blocking())
     harness = Leaking()
     with pytest.raises(AssertionError, match="sockets to be closed"):
-        run_scenario(QUICK, harness)
+        _runner.play(use_a_client, harness)
     harness.leaked.close()
 
 
@@ -89,7 +78,7 @@ def test_a_leaked_thread_fails(impatient):
     end = threading.Event()
     try:
         with pytest.raises(AssertionError, match="threads to end"):
-            run_scenario(QUICK, Leaking())
+            _runner.play(use_a_client, Leaking())
     finally:
         end.set()
 
@@ -109,16 +98,10 @@ def test_a_careless_harness_cannot_pass():
 
             asyncio.run(swallow())
 
-    class NeverCancelling(Blocking):
-        def cancel_after(self, seconds, function):
-            function()
-
     with pytest.raises(RuntimeError, match="make it wait"):
         run_scenario(QUICK, Idle())
     with pytest.raises(KeyError):
         run_scenario(QUICK, Swallowing())
-    with pytest.raises(AssertionError, match="until it was cancelled"):
-        run_scenario("a_call_cancelled_in_the_queue_is_never_sent", NeverCancelling())
 
 
 def test_wrong_arguments_are_named():
@@ -126,12 +109,6 @@ def test_wrong_arguments_are_named():
         run_scenario("everything", Blocking())
     with pytest.raises(TypeError, match="instance"):
         run_scenario(SCENARIOS[0], Blocking)
-
-
-def test_no_scenario_hides_another_of_its_name():
-    from ratelimitly.testing.conformance._scenarios import _MODULES
-
-    assert sum(name in vars(module) for module in _MODULES for name in SCENARIOS) == len(SCENARIOS)
 
 
 def raising(error, **options):
@@ -143,7 +120,7 @@ def raising(error, **options):
 @pytest.mark.parametrize(
     ("check", "message"),
     [
-        (lambda: _expect.same(1, True), "True itself, got 1"),
+        (lambda: _expect.equal(1, 2), "2, got 1"),
         (lambda: _expect.below(1, 1), "less than 1, got 1"),
         (lambda: _expect.at_least(0, 1), "at least 1, got 0"),
         (lambda: _expect.between(0, 1, 2), "at least 1 and less than 2, got 0"),

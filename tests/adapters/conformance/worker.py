@@ -2,6 +2,7 @@
 
 Each runtime has a process of its own, because gevent's patches and a missing `poll` can't be
 undone. It prints a line of JSON for each scenario: the name, and the failure or null.
+The runtime `broken` stands for whichever one is made to fail that scenario.
 """
 
 import sys
@@ -13,35 +14,42 @@ if sys.argv[1].endswith("_patched"):
 
 import faulthandler
 import json
+import logging
 import traceback
+from unittest import SkipTest
 
-from ratelimitly.local import new_auth_key
 from ratelimitly.testing.conformance import SCENARIOS, run_scenario
+from ratelimitly.testing.conformance._runner import play, scenarios_in
+from ratelimitly.testing.conformance._world import World
 
+from . import closing, protocol, sharing
 from .runtimes import HARNESSES
+from .world import WatchedWorld
 
 _HANG_SECONDS = 40
-# Below the waits that a blocking client would sit through, and above a busy machine's pauses.
-_LONGEST_HUB_PAUSE = 0.9
-
-
-def run(name, harness):
-    run_scenario(name, harness)
-    # These block the thread on purpose, and the blocking client never yields to a flood.
-    may_stall = name.startswith("a_stall_") or (
-        name == "pitfall_a_flood_of_junk_datagrams" and harness.module == "ratelimitly.blocking"
-    )
-    assert may_stall or harness.longest_hub_pause < _LONGEST_HUB_PAUSE, "the hub blocked"
+_OUR_OWN = scenarios_in(protocol) | scenarios_in(sharing) | scenarios_in(closing)
 
 
 def main(runtime_name, *names):
-    harness = HARNESSES[runtime_name]()
-    harness.new_client(new_auth_key())  # its imports are no pause of the hub's
+    logging.getLogger("ratelimitly").addHandler(logging.NullHandler())
+    if runtime_name == "broken":
+        from .broken import harness_that_fails
+
+        World.patience = 1.5  # longer than any sound call takes
+    else:
+        harness = HARNESSES[runtime_name]()
     for name in names or SCENARIOS:
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         failure = None
+        if runtime_name == "broken":
+            harness = harness_that_fails(name)
         try:
-            run(name, harness)
+            if name in SCENARIOS:
+                run_scenario(name, harness)
+            else:
+                play(_OUR_OWN[name], harness, WatchedWorld)
+        except SkipTest as reason:
+            failure = f"skipped: {reason}"
         except BaseException:
             failure = traceback.format_exc()
         print(json.dumps([name, failure]), flush=True)

@@ -20,10 +20,6 @@ def equal(actual: object, expected: object) -> None:
     that(actual == expected, f"{expected!r}, got {actual!r}")
 
 
-def same(actual: object, expected: object) -> None:
-    that(actual is expected, f"{expected!r} itself, got {actual!r}")
-
-
 def below(actual: float, bound: float) -> None:
     that(actual < bound, f"less than {bound:g}, got {actual:g}")
 

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any
 
 from ... import AsyncClient, SyncClient
+from ...embedding import BaseCallbackClient
 
 
 class AsyncHarness(ABC):
@@ -28,7 +30,10 @@ class AsyncHarness(ABC):
 
     @abstractmethod
     async def cancel_after(self, seconds: float, coroutine: Coroutine[Any, Any, object]) -> bool:
-        """Await the coroutine, and cancel it after `seconds`. Return whether it was cancelled."""
+        """Await the coroutine, and cancel it after `seconds`. Return whether it was cancelled.
+
+        If the runtime can't cancel, raise `unittest.SkipTest`.
+        """
 
 
 class SyncHarness(ABC):
@@ -53,3 +58,22 @@ class SyncHarness(ABC):
     @abstractmethod
     def cancel_after(self, seconds: float, function: Callable[[], object]) -> bool:
         """Call the function, and interrupt it after `seconds`. Return whether it was."""
+
+
+class CallbackHarness(ABC):
+    """Runs scenarios on a loop without coroutines. All methods but `run` are called on it."""
+
+    @abstractmethod
+    def new_client(self, *arguments: Any, **options: Any) -> BaseCallbackClient:
+        """Make a client from the arguments that every `Client` takes."""
+
+    @abstractmethod
+    def run(self, start: Callable[[], Future[None]]) -> object:
+        """Call `start()` on the loop, and return when the future that it gives is done."""
+
+    @abstractmethod
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> object:
+        """Have the loop call `callback()` after that long. Don't use the runtime's one timer."""
+
+
+Harness = AsyncHarness | SyncHarness | CallbackHarness

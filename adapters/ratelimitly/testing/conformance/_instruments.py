@@ -1,12 +1,7 @@
-"""Ways to time a client, and to watch and disturb its sockets and lookups."""
+"""Ways to time a client, and to disturb it from other threads."""
 
-import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-from ratelimitly_core.testing import read_header
 
 from ..._unpatched import unpatched
 
@@ -33,58 +28,11 @@ class Stopwatch:
         return time.monotonic() - self._started
 
 
-@dataclass(frozen=True)
-class Sent:
-    data: bytes
-    address: tuple[Any, ...]
-    source_port: int
-    at: float
-
-    @property
-    def request_id(self) -> bytes:
-        return read_header(self.data).request_id
-
-
-class Tap:
-    """A `socket_factory` that records each send. `on_send` may raise, stall, or return "lose"."""
-
-    def __init__(self, on_send: Callable[[Sent], str | None] = lambda sent: None) -> None:
-        self.sent: list[Sent] = []
-        self.sockets: list[socket.socket] = []
-        self.on_send = on_send
-        self.on_recv: Callable[[], bytes | None] = lambda: None
-        self.on_bind: Callable[[int], None] = lambda port: None
-
-    def __call__(self, family: int, kind: int) -> socket.socket:
-        tap = self
-
-        class Tapped(socket.socket):  # made here, since gevent may replace its base
-            def sendto(self, data: bytes, address: Any) -> int:  # type: ignore[override]
-                sent = Sent(data, address, self.getsockname()[1], time.monotonic())
-                tap.sent.append(sent)
-                if tap.on_send(sent) != "lose":
-                    super().sendto(data, address)
-                return len(data)
-
-            def recv(self, size: int, flags: int = 0) -> bytes:
-                return tap.on_recv() or super().recv(size, flags)
-
-            def bind(self, address: Any) -> None:
-                tap.on_bind(address[1])
-                super().bind(address)
-
-        self.sockets.append(Tapped(family, kind))
-        return self.sockets[-1]
-
-    @property
-    def open_count(self) -> int:
-        return sum(sock.fileno() != -1 for sock in self.sockets)
-
-
 class Resolver:
-    """Gives `answer`, or raises it. While `hung`, it blocks its thread as a real lookup would."""
+    """Gives `answer`, or raises it. While `hung`, it blocks its thread for up to `seconds`."""
 
-    def __init__(self, answer: object, *, hung: bool = False) -> None:
+    def __init__(self, answer: object, *, hung: bool = False, seconds: float = 10) -> None:
+        self._seconds = seconds
         self.answer = answer
         self.hung = hung
         self.calls = 0
@@ -94,7 +42,7 @@ class Resolver:
     def __call__(self, dns_srv: str) -> object:
         self.calls += 1
         waited = Stopwatch()
-        while self.hung and waited.seconds < 10:
+        while self.hung and waited.seconds < self._seconds:
             self.sleep(0.005)
         self.returned += 1
         if isinstance(self.answer, BaseException):

@@ -1,45 +1,66 @@
 """Running one scenario, and checking that it left nothing behind."""
 
 import gc
+import inspect
 import os
 import socket
 import stat
 import sys
 import threading
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from types import ModuleType
 
+from . import _scenarios
 from ._awaited import as_async
-from ._harness import AsyncHarness, SyncHarness
-from ._scenarios import BY_NAME
+from ._harness import AsyncHarness, Harness
 from ._world import World
 
-# A lookup that outlives its cluster keeps its thread, and at times a socket, until it gives up.
-_LOOKUP_SECONDS = 12
-
-SCENARIOS: tuple[str, ...] = tuple(BY_NAME)
+Scenario = Callable[[World], Awaitable[None]]
 
 
-def run_scenario(scenario: str, harness: AsyncHarness | SyncHarness) -> None:
-    """Run one of `SCENARIOS` against a local cluster of its own.
+def scenarios_in(module: ModuleType) -> dict[str, Scenario]:
+    return {
+        name: function
+        for name, function in vars(module).items()
+        if inspect.iscoroutinefunction(function) and not name.startswith("_")
+    }
 
-    It raises `AssertionError` if the client misbehaves or leaves a socket or a thread behind, and
-    `unittest.SkipTest` if this machine can't stage the scenario.
+
+_BY_NAME = scenarios_in(_scenarios)
+
+SCENARIOS: tuple[str, ...] = tuple(_BY_NAME)
+"""The names that `run_scenario` takes. Each scenario checks one rule for runtimes."""
+
+
+def run_scenario(scenario: str, harness: Harness) -> None:
+    """Run one of `SCENARIOS` against a local cluster of its own, in real time.
+
+    Run one at a time in each process, as they count its sockets and may patch `time.time`.
+
+    Raises:
+        AssertionError: The client misbehaved, or left a socket or a thread behind.
+        unittest.SkipTest: The scenario can't be staged on this machine, or without a loop.
     """
     if scenario not in SCENARIOS:
         raise ValueError(f"scenario must be one of the names in SCENARIOS, not {scenario!r:.80}")
+    play(_BY_NAME[scenario], harness)
+
+
+def play(scenario: Scenario, harness: Harness, world_class: type[World] = World) -> None:
     runtime = as_async(harness)
     # The outcome bypasses the harness, so one that loses exceptions can't make a scenario pass.
     outcomes: list[BaseException | None] = []
 
-    async def play() -> None:
+    async def main() -> None:
         try:
-            await _play(scenario, runtime)
+            await _play(scenario, runtime, world_class)
         except Exception as error:
             outcomes.append(error)
         else:
             outcomes.append(None)
 
-    runtime.run(play())
+    runtime.run(main())
     if not outcomes:
         raise RuntimeError(
             "the harness's run() returned before the scenario had ended: make it wait"
@@ -48,18 +69,14 @@ def run_scenario(scenario: str, harness: AsyncHarness | SyncHarness) -> None:
         raise outcomes[0]
 
 
-async def _play(scenario: str, harness: AsyncHarness) -> None:
+async def _play(scenario: Scenario, harness: AsyncHarness, world_class: type[World]) -> None:
     # Counted on the running loop, whose own sockets are no leak.
     sockets, threads = _open_sockets(), _client_threads()
-    with closing(World(harness)) as world:
-        await BY_NAME[scenario](world)
+    with closing(world_class(harness)) as world:
+        await scenario(world)
     await world.outcomes(world.tasks)
-    await world.until(
-        lambda: _client_threads() <= threads, "the client's threads to end", _LOOKUP_SECONDS
-    )
-    await world.until(
-        lambda: _open_sockets() <= sockets, "the client's sockets to be closed", _LOOKUP_SECONDS
-    )
+    await world.until(lambda: _client_threads() <= threads, "the client's threads to end")
+    await world.until(lambda: _open_sockets() <= sockets, "the client's sockets to be closed")
 
 
 def _open_sockets() -> int:
