@@ -13,10 +13,14 @@ _UNSENT = "This request was never sent: it was waiting for the DNS lookup, or in
 
 @dataclass(slots=True)
 class Send:
-    """Send `data` to each endpoint, unless the clock has reached `not_after_ms`."""
+    """Send `data` to each endpoint's `address`, unless the clock has reached `not_after_ms`.
+
+    Look at the clock just before each copy. If the socket refuses one, call `send_failed`, but
+    not for a full buffer or an ICMP error, which are only loss.
+    """
 
     data: bytes = field(repr=False)
-    """One datagram. With a cookie key it holds the secret."""
+    """One datagram. With a cookie key it holds the secret, so don't log it."""
 
     endpoints: tuple[ServerEndpoint, ...]
     """Where it goes. Each needs a socket of its own `family`."""
@@ -33,7 +37,10 @@ class Send:
 
 @dataclass(slots=True)
 class Complete:
-    """A call has ended."""
+    """A call has ended: wake its caller.
+
+    `Decision(result, limits, guards)` reads a result. Without one, `error()` says why.
+    """
 
     handle: int
     """What the engine returned when the call began."""
@@ -57,7 +64,11 @@ class Complete:
 
 @dataclass(slots=True)
 class Resolve:
-    """Look up the servers, then call `set_endpoints` or `resolve_failed`."""
+    """Look up the SRV records of `_ratelimitly._udp.<name>`, without blocking the loop.
+
+    Always answer with `set_endpoints` or `resolve_failed`, as no other lookup starts until then.
+    `ratelimitly.discovery.discover_server_endpoints(name)` does the lookup, for a worker thread.
+    """
 
     name: str
     """The domain whose SRV records name them."""
@@ -65,7 +76,11 @@ class Resolve:
 
 @dataclass(slots=True)
 class ChangePort:
-    """Bind new sockets for sending, keep reading the old ones, and call `port_changed`."""
+    """Bind new sockets for sending, keep reading the old ones, and call `port_changed`.
+
+    Each family's socket takes the first free port of `steering_ports(current_port)`. Only an
+    engine made with `steering=True` asks for this.
+    """
 
 
 @dataclass(slots=True)

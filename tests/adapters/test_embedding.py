@@ -262,7 +262,9 @@ def use_a_gate_and_a_writer():
             async with gate.slot():
                 await task.deferLater(reactor, 0.001, print, *batch)
 
-        async with AsyncSinkWriter(send, AsyncSinkWriterConfiguration(), runtime=runtime) as writer:
+        async with AsyncSinkWriter(
+            send, AsyncSinkWriterConfiguration(1, 100, 1, 10, 5, 100), runtime=runtime
+        ) as writer:
             await writer.write("a")
             await writer.write("b")
 
