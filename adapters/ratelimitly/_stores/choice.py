@@ -5,6 +5,7 @@ from typing import Any
 from ratelimitly_core import AuthKeyInfo, parse_auth_key
 
 from .._environment import names_memory, url_in
+from .._extras import needs_extra
 from .base import Store
 from .settings import NO_KEY
 
@@ -17,8 +18,9 @@ def choose_store(key: str) -> tuple[type[Store], AuthKeyInfo, Any]:
 
             return MemoryStore, NO_KEY, None
         if url_in(key):
-            from .redis.location import read_location
-            from .redis.store import RedisStore
+            with needs_extra("redis"):
+                from .redis.location import read_location
+                from .redis.store import RedisStore
 
             return RedisStore, NO_KEY, read_location(url_in(key))
         from .service.store import ServiceStore

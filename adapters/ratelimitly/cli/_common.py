@@ -13,14 +13,14 @@ from ratelimitly_core import InvalidKey
 
 from .._environment import KEY_VARIABLE
 
-_KEY_PATTERN = r"(?i)rl-(aes|cookie)1[0-9a-z]{20}"
+_KEY_PATTERN = r"(?i)rl-(aes|cookie)1[0-9a-z]{20}|(redis|valkey)[a-z+]*://.*@"
 _MAX_KEY_FILE_SIZE = 8192
 _EXIT_INTERRUPTED = 130
 
 key_file_option = click.option(
     "--key-file",
     type=click.Path(allow_dash=True),
-    help=f"Read the key from this file (- for standard input), not from {KEY_VARIABLE}.",
+    help=f"Read the key or URL from this file (- for standard input), not from {KEY_VARIABLE}.",
 )
 dns_srv_option = click.option(
     "--dns-srv",
@@ -44,7 +44,8 @@ class MainGroup(click.Group):
         # Refused here, because click's own errors would repeat the argument.
         if any(re.search(_KEY_PATTERN, argument) for argument in args):
             raise click.UsageError(
-                "A key on the command line shows in the process list and the shell's history. "
+                "A key or a password on the command line shows in the process list and the shell's "
+                "history. "
                 f"Set {KEY_VARIABLE}, or use --key-file with a path, or with - for standard input."
             )
         return super().parse_args(ctx, args)
@@ -67,7 +68,7 @@ def as_misuse(other_kind: type[Exception] = ValueError) -> Iterator[None]:
     """Show the library's own message for a bad value, without a traceback."""
     try:
         yield
-    except (ValueError, other_kind) as error:
+    except (ValueError, ModuleNotFoundError, other_kind) as error:
         raise Misuse(str(error)) from None
 
 
@@ -77,7 +78,7 @@ def read_key(key_file: str | None) -> str:
         if KEY_VARIABLE not in os.environ:
             raise InvalidKey(
                 f"No API key: set {KEY_VARIABLE} or use --key-file. Without an account, try "
-                "`ratelimitly check --local` or `ratelimitly serve`."
+                "a redis:// URL, `ratelimitly check --local` or `ratelimitly serve`."
             )
         return os.environ[KEY_VARIABLE]
     try:

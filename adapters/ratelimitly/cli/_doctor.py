@@ -50,8 +50,8 @@ def doctor(
 ) -> None:
     """Check the key, the policy, DNS and each replica, and say what to fix.
 
-    The probes consume no tokens. The exit code is 1 if there is an error, and 0 if there are at
-    most warnings.
+    For a Redis URL it checks the round trip, scripts and the eviction policy. The probes consume
+    none of your tokens. The exit code is 1 if there is an error, and 0 if there are only warnings.
     """
     from ._examination import examine
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from ratelimitly_core import InvalidKey, RequestPolicy, ServerEndpoint, parse_auth_key
 
-from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory
+from .._environment import DNS_SERVER_VARIABLE, KEY_VARIABLE, MEMORY, names_memory, url_in
+from .._extras import needs_extra
 from .._stores.service.dns import NO_ANSWER, LookupFailed, look_up
 from ._common import read_key
 from ._diagnosis import (
@@ -69,10 +70,15 @@ def examine(
         text = read_key(key_file)
         if names_memory(text):
             detail = f"{MEMORY} keeps limits inside each process: there is no server to examine"
-            fix = f"To share limits between processes, set {KEY_VARIABLE} to an API key."
+            fix = f"To share limits between processes, set {KEY_VARIABLE} to a Redis URL or a key."
             return Examination([Finding("key", "warning", detail, fix)])
+        if url_in(text):
+            with needs_extra("redis"):
+                from ._redis_examination import examine_redis
+
+            return Examination(examine_redis(url_in(text), probes))
         auth_info = parse_auth_key(text)
-    except InvalidKey as error:
+    except (InvalidKey, ModuleNotFoundError) as error:
         return Examination([Finding("key", "error", "there is no usable key", str(error))])
 
     endpoints, dns_findings = _discover(dns_srv or auth_info.default_dns_srv, dns_server)

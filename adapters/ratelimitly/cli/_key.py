@@ -10,7 +10,7 @@ import click
 
 from ratelimitly_core import parse_auth_key
 
-from .._environment import KEY_VARIABLE, MEMORY, names_memory
+from .._environment import KEY_VARIABLE, MEMORY, names_memory, url_in
 from ._common import (
     Misuse,
     as_misuse,
@@ -40,6 +40,8 @@ def inspect(key_file: str | None, as_json: bool) -> None:
         text = read_key(key_file)
         if names_memory(text):
             raise Misuse(f"{MEMORY} chooses the in-process store, which has no key to inspect.")
+        if url_in(text):
+            raise Misuse("A Redis URL has no key to inspect: run `ratelimitly doctor`.")
         auth_info = parse_auth_key(text)
     fields = asdict(auth_info) | {"default_dns_srv": auth_info.default_dns_srv}
     del fields["secret"]

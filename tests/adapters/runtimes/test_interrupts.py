@@ -41,6 +41,13 @@ def test_a_handlers_call_never_hangs_and_no_count_is_lost(cluster, runtime, opti
     assert answered > 30
 
 
+@pytest.mark.parametrize("runtime", ["blocking", "gevent"])
+def test_on_redis_too(cluster, runtime, redis_url):
+    options = {"auth_key": redis_url}
+    assert run("call_at_random", runtime, 200, options, cluster=cluster)[0] > 20
+    assert run("interrupt_at_random", runtime, 400, options, cluster=cluster) == [100] * 4
+
+
 def test_time_limits_cost_the_stand_in_none_of_its_counts(cluster):
     [served] = run("time_out_a_stand_in", 500, cluster=cluster)
     assert 1 <= served <= 5  # a grant may be interrupted on its way to the caller

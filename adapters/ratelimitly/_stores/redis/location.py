@@ -5,15 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, parse_url
+from redis.retry import Retry
+
 from ratelimitly_core import InvalidKey
-
-from ..._extras import needs_extra
-
-with needs_extra("redis"):
-    import redis
-    from redis.backoff import NoBackoff
-    from redis.connection import AbstractConnection, parse_url
-    from redis.retry import Retry
 
 Address = tuple[str, int]
 
@@ -52,6 +49,11 @@ class Location:
     def seconds(self) -> float:
         """The longest that a call takes."""
         return float(self.options["socket_timeout"])
+
+    def name_of(self, address: Address | None) -> str:
+        if self.kind == "cluster" and address is not None:
+            return f"the cluster's node {address[0]}:{address[1]}"
+        return self.name
 
     def new_connection(self, address: Address | None) -> AbstractConnection:
         """It is not yet connected. Without an address, the sentinels are asked, if it has any."""

@@ -18,6 +18,7 @@ from ratelimitly_core import NoDecision, SendFailed, TimedOut
 from ratelimitly_core.redis.operations import Plan
 
 from ..._runtimes.base import Callback, do_nothing
+from .causes import explain
 from .location import Address, Location
 from .threads import Threads
 
@@ -87,9 +88,7 @@ class Exchange:
 class Server:
     def __init__(self, location: Location, address: Address | None, threads: Threads) -> None:
         self.address = address
-        self.name = location.name
-        if location.kind == "cluster" and address:
-            self.name = f"the cluster's node {address[0]}:{address[1]}"
+        self.name = location.name_of(address)
         self._location = location
         self._threads = threads
         self._queue = threads.new_queue()
@@ -242,28 +241,7 @@ class Server:
         return kind(self.explain(error), may_have_charged=True)
 
     def explain(self, error: Exception) -> str:
-        cause, fix = next(
-            (advice for kind, advice in _ADVICE.items() if isinstance(error, kind)), _UNREACHABLE
-        )
-        said = self._location.without_password(str(error))[:300].rstrip(". ")
-        return f"{self.name} {cause}{said and f' ({said})'}: {fix}"
-
-
-_UNREACHABLE = "can't be reached", "check the URL, and that the server is running"
-_ADVICE: dict[type[Exception], tuple[str, str]] = {
-    redis.AuthenticationError: ("wants another password", "correct the URL's user and password"),
-    redis.BusyLoadingError: ("is still loading its data", "wait for it"),
-    redis.TimeoutError: ("did not answer in time", "check its load and the network"),
-    redis.OutOfMemoryError: ("is full", "raise its maxmemory"),
-    redis.ReadOnlyError: ("is read-only", "name the primary in the URL, or use Sentinel"),
-    redis.exceptions.NoPermissionError: (
-        "denies this user a command or a key",
-        "allow EVAL, EVALSHA, TIME, GET, SET and DEL for the key prefix",
-    ),
-    redis.exceptions.AskError: ("is part of a cluster", "use a redis+cluster:// URL"),
-    redis.exceptions.ClusterCrossSlotError: ("is part of a cluster", "use a redis+cluster:// URL"),
-    redis.ResponseError: ("refused the request", "run `ratelimitly doctor`"),
-}
+        return ": ".join(explain(self._location, self.name, error))
 
 
 def _claim(exchange: Exchange) -> bool:
