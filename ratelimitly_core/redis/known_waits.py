@@ -5,10 +5,10 @@ any moment: the room polls, more and more slowly, and never sleeps past the time
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from math import inf
 
 from ..limits import Limit
+from .decision import Reply
 
 _MOST_BUCKETS = 16_384
 
@@ -16,17 +16,15 @@ _MOST_BUCKETS = 16_384
 class KnownWaits:
     """Any thread may use it."""
 
-    def __init__(self, now_ms: Callable[[], float], is_wanted: Callable[[], bool]) -> None:
-        self._now_ms = now_ms
-        self._is_wanted = is_wanted
+    def __init__(self) -> None:
         self._returns: OrderedDict[bytes, tuple[float, float]] = OrderedDict()
 
-    def note(self, limit: Limit, tokens: float, wait_ms: float) -> None:
-        """That many of the bucket's tokens will be back after this wait."""
-        if self._is_wanted() and wait_ms < inf:
-            self._returns[limit.bucket_id] = tokens, self._now_ms() + wait_ms
-            if len(self._returns) > _MOST_BUCKETS:
-                self._returns.popitem(last=False)
+    def note(self, reply: Reply, *, now_ms: float) -> None:
+        for limit, _, missing, wait_ms, _ in reply.buckets():
+            if 0 < wait_ms < inf:
+                self._returns[limit.bucket_id] = missing, now_ms + wait_ms
+                if len(self._returns) > _MOST_BUCKETS:
+                    self._returns.popitem(last=False)
 
     def used(self, limit: Limit, *, now_ms: float) -> int:
         return 0

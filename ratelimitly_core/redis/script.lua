@@ -1,4 +1,4 @@
--- Every operation of the Redis store. `operations.py` makes the calls, and the meaning is that of
+-- Every operation of the Redis store. `requests.py` describes the keys, and the meaning is that of
 -- `ledger/_windows.py`. docs/stores.md has the layout of the keys, which is a stored format.
 --
 -- ARGV[1] names the operation, and ARGV[i + 1] describes KEYS[i] with six numbers. All is read and
@@ -132,7 +132,7 @@ local function decide(spends)
       buckets[index] = bucket
       granted = granted and (cost == 0 or bucket.used + cost <= limit)
     else
-      local _, threshold, fewest = described(index)
+      local _, threshold, _, _, fewest = described(index)
       local latency, wait = read_tracker(KEYS[index], fewest)
       rows[index] = pack('<ddddd', latency, wait, 0, 0, 0)
       granted = granted and latency < threshold

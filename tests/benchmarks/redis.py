@@ -109,7 +109,8 @@ def measure_the_server(server):
             )
             each = server.admin.info("memory")["used_memory"] / buckets
             print(
-                f"{buckets:,} buckets of {each:.0f} bytes: {ours:.1f} us, {ratio:.2f} times the fixed window's"
+                f"{buckets:,} buckets of {each:.0f} bytes: {ours:.1f} us, "
+                f"{ratio:.2f} times the fixed window's"
             )
 
 

@@ -126,7 +126,7 @@ class MemoryStore(Store):
                 PROCESS.ledger.refund(grant, amount, now_ms=PROCESS.now_ms())
 
         self._require_open()
-        is_ours = isinstance(grant._receipt, tuple)
+        is_ours = type(grant._receipt) is tuple
         if is_ours:
             PROCESS.return_tokens(refund_each, [limit for limit, _ in amounts])
         yield self.runtime.checkpoint

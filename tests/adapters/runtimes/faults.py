@@ -141,7 +141,9 @@ def interrupt_at_random(runtime, count, options, seed=0, bystanders=3):
         try:
             keep_calling()
         except ERRORS as caught:
-            assert caught is raised.pop()
+            expected = raised.pop()
+            # redis-py may drop a `TimeoutError`, and the store then raises another in its place.
+            assert caught is expected or (type(expected) is TimeoutError and "Redis" in str(caught))
             seen[type(caught)] += 1
     others.stop()
     if lookups := client.statistics().lookups:

@@ -11,10 +11,10 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from ratelimitly_core import NoDecision, SendFailed
 from ratelimitly_core.redis.operations import Plan
+from ratelimitly_core.redis.requests import Parts
 
 from .location import Address, Location
-from .server import Exchange, Server
-from .threads import Threads
+from .server import Exchange, Server, Threads
 
 SCRIPT = files("ratelimitly_core.redis").joinpath("script.lua").read_bytes()
 
@@ -30,7 +30,7 @@ class Router:
         self._location = location
         self._threads = threads
         self._script = SCRIPT
-        self._digest = sha1(SCRIPT, usedforsecurity=False).hexdigest()
+        self._digest = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
         self._servers: dict[Address | None, Server] = {}
         has_addresses = location.kind in ("server", "cluster")
         seeds = [self._server_at(each) for each in location.addresses] if has_addresses else []
@@ -44,14 +44,17 @@ class Router:
     def servers(self) -> list[Server]:
         return list(self._servers.values())
 
-    def run_script(self, keys: list[bytes], arguments: list[bytes]) -> Plan[bytes]:
-        slot = self.slot_of(keys[0]) if self.slot_of else None
+    def run_script(self, operation: bytes, parts: Parts) -> Plan[bytes]:
+        slot = self.slot_of(next(iter(parts))) if self.slot_of else None
         server = self._first if slot is None else self._owners[slot] or self._first
         script: tuple[bytes, object] = b"EVALSHA", self._digest
         first_commands: list[tuple[Any, ...]] = []
         failures: dict[Server, NoDecision] = {}
         for _ in range(_MOST_TRIES):
-            reply = yield server, [*first_commands, (*script, len(keys), *keys, *arguments)]
+            reply = yield (
+                server,
+                [*first_commands, (*script, len(parts), *parts, operation, *parts.values())],
+            )
             if type(reply) is bytes:
                 return reply
             if isinstance(reply, redis.exceptions.NoScriptError):

@@ -1,26 +1,30 @@
 """The connections to one server, and the thread that pipelines whatever waits for it.
 
 Only that thread connects, as nothing can cut a name lookup or a handshake short. A caller that may
-block borrows an idle connection if there is one, and otherwise waits for the thread as a loop's
+block borrows a connection if one is at hand, and otherwise waits for the thread as a loop's
 callers do. A connection goes back only when all its replies have been read, so no reply can reach
 another caller. No command is ever sent twice, unless the server has said that it did not run.
 """
 
+import sys
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from math import inf
+from queue import SimpleQueue
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import redis
 from redis.connection import AbstractConnection
 
 from ratelimitly_core import NoDecision, SendFailed, TimedOut
 from ratelimitly_core.redis.operations import Plan
+from ratelimitly_core.steps import Signal
 
 from ..._runtimes.base import Callback, do_nothing
 from .causes import explain
 from .location import Address, Location
-from .threads import Threads
 
 Commands = list[tuple[Any, ...]]
 
@@ -29,6 +33,15 @@ _LARGEST_BATCH = 512
 _KNOWN_DOWN_SECONDS = 1.0
 _SLOW_FAILURE_SECONDS = 0.1
 _SURELY_OPEN_SECONDS = 0.01
+_CLOCK_SLACK_SECONDS = 0.02
+
+
+class Threads(Protocol):
+    def start(self, work: Callback) -> None: ...
+
+    def new_queue(self) -> "SimpleQueue[Exchange | None]": ...
+
+    def after_batch(self) -> None: ...
 
 
 class Exchange:
@@ -37,27 +50,20 @@ class Exchange:
     A failure is sent as a reply too. Once begun, the plan runs to its end, even without a caller.
     """
 
-    __slots__ = (
-        "_plan",
-        "commands",
-        "error",
-        "is_withdrawn",
-        "on_end",
-        "result",
-        "server",
-        "was_sent",
-    )
+    server: "Server | None" = None
+    """Where the next commands go, or `None` once it has ended."""
+    commands: Commands
+    result: Any = None
+    error: NoDecision | None = None
+
+    deadline_ms = inf
+    signal: Signal | None = None
+    on_end: Callable[["Exchange"], object] = staticmethod(do_nothing)
+    # Each side sets its own of these two, and then reads the other's.
+    was_sent = is_withdrawn = False
 
     def __init__(self, plan: Plan[Any]) -> None:
         self._plan = plan
-        self.server: Server | None = None
-        """Where the next commands go, or `None` once it has ended."""
-        self.commands: Commands = []
-        self.result: Any = None
-        self.error: NoDecision | None = None
-        self.on_end: Callback = do_nothing
-        # Each side sets its own of these two, and then reads the other's.
-        self.was_sent = self.is_withdrawn = False
         self.receive(None)
 
     def receive(self, reply: object) -> None:
@@ -70,11 +76,14 @@ class Exchange:
             self.error = error
         self.server = None
 
-    def run_here(self, deadline: float) -> None:
+    def run_here(self, seconds: float) -> None:
         """For a caller that may block: go on for as long as there are idle connections."""
-        while self.server is not None and (connection := self.server.borrow()) is not None:
+        now = monotonic()
+        deadline = now + seconds
+        while (server := self.server) is not None and (connection := server.borrow(now)):
             self.was_sent = True
-            self.receive(self.server.ask(connection, self.commands, deadline))
+            reply, now = server.ask(connection, self.commands, now, deadline)
+            self.receive(reply)
 
     def hand_over(self) -> None:
         """Leave the rest to the servers' threads."""
@@ -82,7 +91,7 @@ class Exchange:
             if (refusal := self.server.submit(self)) is None:
                 return
             self.receive(refusal)
-        self.on_end()
+        self.on_end(self)
 
 
 class Server:
@@ -90,6 +99,7 @@ class Server:
         self.address = address
         self.name = location.name_of(address)
         self._location = location
+        self._whole_wait_seconds = location.seconds * 0.99
         self._threads = threads
         self._queue = threads.new_queue()
         self._idle: deque[tuple[AbstractConnection, float]] = deque()
@@ -101,43 +111,42 @@ class Server:
 
     # For callers
 
-    def borrow(self) -> AbstractConnection | None:
-        while self._idle:
-            try:
-                connection, since = self._idle.pop()
-            except IndexError:  # another thread was quicker
-                break
-            # The server may have closed it, and a command sent there would count as lost.
-            with suppress(redis.RedisError):
-                if monotonic() - since < _SURELY_OPEN_SECONDS or not connection.can_read():
-                    return connection
-            connection.disconnect()
+    def borrow(self, now: float) -> AbstractConnection | None:
+        """Only one that has just been used. A quiet program can afford the way by the thread."""
+        try:
+            connection, since = self._idle.pop()
+        except IndexError:
+            return None
+        if now - since < _SURELY_OPEN_SECONDS:
+            return connection
+        self._idle.append((connection, since))
         return None
 
-    def ask(self, connection: AbstractConnection, commands: Commands, deadline: float) -> object:
-        """The last reply, on a borrowed connection."""
-        started = monotonic()
+    def ask(
+        self, connection: AbstractConnection, commands: Commands, started: float, deadline: float
+    ) -> tuple[object, float]:
+        """The last reply on a borrowed connection, and the time when it came."""
         try:
-            connection.send_packed_command(connection.pack_commands(commands))
+            for command in commands:
+                connection.send_packed_command(connection.pack_command(*command), False)
             seconds = deadline - started
-            if seconds < self._location.seconds * 0.99 and not connection.can_read(max(0, seconds)):
+            if seconds < self._whole_wait_seconds and not connection.can_read(max(0, seconds)):
                 raise redis.TimeoutError
             reply = _read_last(connection, commands)
         except redis.RedisError as error:
-            connection.disconnect()
-            is_timeout, now = isinstance(error, redis.TimeoutError), monotonic()
-            if is_timeout and now < deadline and not getattr(error.__context__, "errno", None):
-                # redis-py has taken a signal handler's `TimeoutError` for the socket's own.
-                raise error.__context__ or TimeoutError("raised by a signal handler") from None
-            # A caller's own short timeout says little of the server.
-            if not is_timeout or now - started >= self._location.seconds:
-                self._note_failure(error, started)
-            return self._no_reply(error)
+            failure = error
         except BaseException:
             connection.disconnect()
             raise
-        self._give_back(connection, isinstance(reply, redis.ReadOnlyError))
-        return reply
+        else:
+            return reply, self._give_back(connection, type(reply) is redis.ReadOnlyError)
+        connection.disconnect()
+        is_timeout, now = isinstance(failure, redis.TimeoutError), monotonic()
+        if is_timeout and now < deadline - _CLOCK_SLACK_SECONDS:
+            _raise_the_handlers_error(failure)
+        if not is_timeout or seconds >= self._whole_wait_seconds:  # a short wait says little
+            self._note_failure(failure, started)
+        return self._no_reply(failure), now
 
     def submit(self, exchange: Exchange) -> NoDecision | None:
         """Queue it for the thread, or say why not."""
@@ -146,7 +155,7 @@ class Server:
                 return SendFailed(self._cause)
             self._is_probing = True
             if self._fails_slowly:  # so the thread probes by itself, and no caller waits for that
-                self._queue.put([])
+                self._queue.put(None)
                 return SendFailed(self._cause)
         if not self._is_started:
             try:
@@ -154,13 +163,13 @@ class Server:
             except RuntimeError as error:
                 return SendFailed(f"no thread could start for {self.name}: {error}")
             self._is_started = True
-        self._queue.put([exchange])
+        self._queue.put(exchange)
         return None
 
     def close(self) -> None:
         """The thread ends once it has sent what is queued."""
         self._is_closed = True
-        self._queue.put([])
+        self._queue.put(None)
 
     def drop_connections(self) -> None:
         with suppress(IndexError):
@@ -171,18 +180,19 @@ class Server:
 
     def _work(self) -> None:
         while not (self._is_closed and self._queue.empty()):
-            batch = self._queue.get()
-            while len(batch) < _LARGEST_BATCH and not self._queue.empty():
-                batch += self._queue.get()
-            if batch or not self._is_closed:
-                self._serve(batch)
+            queued = [self._queue.get()]
+            while len(queued) < _LARGEST_BATCH and not self._queue.empty():
+                queued.append(self._queue.get())
+            if any(queued) or not self._is_closed:
+                self._serve([each for each in queued if each])
+            del queued  # or an idle thread would keep its last replies alive
         self.drop_connections()
 
     def _serve(self, batch: list[Exchange]) -> None:
         started = monotonic()
         replies: list[object] = []
         try:
-            connection = self.borrow() or self._connect()
+            connection = self.borrow(started) or self._find_open() or self._connect()
         except Exception as error:  # TLS and name lookups have errors of their own
             self._note_failure(error, started)
             replies = [SendFailed(self._cause) for _ in batch]
@@ -190,7 +200,7 @@ class Server:
             batch = [each for each in batch if _claim(each)]
             try:
                 commands = [command for each in batch for command in each.commands]
-                connection.send_packed_command(connection.pack_commands(commands))
+                connection.send_packed_command(connection.pack_commands(commands), False)
                 for each in batch:
                     replies.append(_read_last(connection, each.commands))
             except redis.RedisError as error:
@@ -205,6 +215,17 @@ class Server:
             exchange.receive(reply)
             exchange.hand_over()
         self._threads.after_batch()
+
+    def _find_open(self) -> AbstractConnection | None:
+        """The server may have closed an idle one, and a command sent there would count as lost."""
+        with suppress(IndexError):
+            while True:
+                connection, _ = self._idle.pop()
+                with suppress(redis.RedisError):
+                    if not connection.can_read():
+                        return connection
+                connection.disconnect()
+        return None
 
     def _connect(self) -> AbstractConnection:
         """The ping shows a stalled server, or a missing password, before anything is at stake."""
@@ -221,13 +242,14 @@ class Server:
 
     # For both
 
-    def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> None:
-        self._idle.append((connection, monotonic()))
+    def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> float:
+        self._idle.append((connection, now := monotonic()))
         if is_demoted or self._is_closed:  # the next connection finds the address again
             self.drop_connections()
         elif len(self._idle) > _MOST_IDLE:
             with suppress(IndexError):
                 self._idle.popleft()[0].disconnect()
+        return now
 
     def _note_failure(self, error: Exception, started: float) -> None:
         self.drop_connections()
@@ -258,3 +280,13 @@ def _read_last(connection: AbstractConnection, commands: Commands) -> object:
         except redis.ResponseError as error:
             reply = error
     return reply
+
+
+def _raise_the_handlers_error(error: BaseException) -> None:
+    """redis-py takes a signal handler's `TimeoutError` for its socket's, and wraps or drops it."""
+    while isinstance(error.__context__, TimeoutError) and error.__context__ is not sys.exception():
+        error = error.__context__
+    if not isinstance(error, TimeoutError):
+        raise TimeoutError("a signal handler raised this during a call to Redis")
+    if error.errno is None:  # else the system gave the connection up
+        raise error

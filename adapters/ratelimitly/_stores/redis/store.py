@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from time import monotonic
 from typing import Any, Self, TypeVar
 
 from ratelimitly_core import (
@@ -16,26 +15,27 @@ from ratelimitly_core import (
     TimedOut,
 )
 from ratelimitly_core.arguments import Amount, Query
+from ratelimitly_core.redis.decision import RedisDecision, Reply
 from ratelimitly_core.redis.known_waits import KnownWaits
 from ratelimitly_core.redis.operations import Operations, Plan
+from ratelimitly_core.redis.requests import GRANTED, Keys, Parts
 from ratelimitly_core.settling import Spent
 from ratelimitly_core.steps import Steps
 
 from ..._lock import STATE_LOCK
-from ..._runners import run, run_async
-from ..._runtimes.threads import Latch, ThreadRuntime
-from ..._unpatched import unpatched
+from ..._runtimes.base import AsyncRuntime
+from ..._runtimes.threads import ThreadRuntime
 from ..base import FORGIVEN, Store
 from ..settings import Settings
 from .location import Location
 from .routing import Router
 from .server import Exchange
-from .threads import Threads
+from .waiting import Waiters
 
 _Result = TypeVar("_Result")
 
 _DEFAULT_PREFIX = "ratelimitly:"
-_WARM_UP_SECONDS = 5.0
+_WARM_UP_MS = 5000
 _DRAIN_POLL_SECONDS = 0.002
 _MOST_BUCKETS_OWED = 16_384
 _BUCKETS_IN_A_PAYMENT = 32
@@ -45,17 +45,16 @@ class RedisStore(Store):
     grants: KnownWaits
 
     def __init__(self, settings: Settings, runtime: Any, previous: Self | None) -> None:
-        self.grants = KnownWaits(runtime.now_ms, lambda: not self.queue.room.is_empty)
+        self.grants = KnownWaits()
         super().__init__(settings, runtime, previous)
         location: Location = settings.location
-        self._seconds = location.seconds
-        self._callers_may_block = type(runtime) is ThreadRuntime
-        self._threads = Threads(runtime)
-        self._router = Router(location, self._threads)
         prefixes = settings.key_prefix, location.key_prefix, _DEFAULT_PREFIX
-        prefix = next(each for each in prefixes if each is not None).encode()
-        self._operations = Operations(prefix, self._router.run_script, self._router.slot_of)
-        self._exchanges: set[Exchange] = set()
+        self._keys = Keys(next(each for each in prefixes if each is not None).encode())
+        self._longest_ms = location.seconds * 1000
+        self._callers_may_block = type(runtime) is ThreadRuntime
+        self._waiters = Waiters(runtime)
+        self._router = Router(location, self._waiters)
+        self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
         self._counts: Counter[str] = previous._counts if previous else Counter()
         # What was spent while the server was out of reach. It changes under the lock.
         self._owed: dict[bytes, Amount] = previous._owed if previous else {}
@@ -64,33 +63,71 @@ class RedisStore(Store):
     def prepare(cls, settings: Settings) -> None:
         settings.dns_srv = settings.location.name
 
-    def take(self, query: Query) -> Decision:
-        return run(self._decide(query, True))
+    def take(self, query: Query, operation: bytes = b"take") -> Decision:
+        parts, wait_ms, exchange = self._begin(query, operation)
+        try:
+            if self._callers_may_block:
+                exchange.run_here(wait_ms / 1000)
+            if exchange.server is not None or not self._callers_may_block:
+                self._waiters.block(exchange)
+        except BaseException:
+            self._withdraw(exchange, "cancelled")
+            raise
+        return self._decision(exchange, query, parts, operation)
 
-    async def take_async(self, query: Query) -> Decision:
+    async def take_async(self, query: Query, operation: bytes = b"take") -> Decision:
         if (pending := self.runtime.before_call()) is not None:
             await pending
-        return await run_async(self._decide(query, True))
+        parts, _, exchange = self._begin(query, operation)
+        try:
+            await self.runtime.wait(self._waiters.hand_over(exchange), None)
+        except BaseException:
+            self._withdraw(exchange, "cancelled")
+            raise
+        return self._decision(exchange, query, parts, operation)
 
     def peek(self, query: Query) -> Steps[Decision]:
-        return self._decide(query, False)
-
-    def _decide(self, query: Query, spends: bool) -> Steps[Decision]:
-        limits, guards, _, timeout_ms = query
-        seconds = self._seconds if timeout_ms is None else min(self._seconds, timeout_ms / 1000)
-        plan, outcome = self._operations.decide(limits, guards, spends, self.grants), "cancelled"
-        try:
-            decision = yield from self._call(plan, seconds, may_withdraw=True)
-            outcome = "granted" if decision else "denied"
-        except NoDecision as error:
-            outcome = "timeouts" if isinstance(error, TimedOut) else "failed"
-            raise
-        finally:
-            self._count(outcome)
+        take = self.take_async if isinstance(self.runtime, AsyncRuntime) else self.take
+        decision: Decision = yield partial(take, query, b"peek")
         return decision
 
+    def _begin(self, query: Query, operation: bytes) -> tuple[Parts, float, Exchange]:
+        parts, wait_ms = self._keys.of_request(query[0], query[1]), self._longest_ms
+        if query[3] is not None and query[3] < wait_ms:
+            wait_ms = query[3]
+        if self.queue.closed:
+            plan = _refuse()
+        elif parts and self._router.slot_of is None:
+            plan = self._router.run_script(operation, parts)
+        else:
+            plan = self._operations.decide(operation, parts)
+        exchange = Exchange(plan)
+        exchange.deadline_ms = self.now_ms() + wait_ms
+        return parts, wait_ms, exchange
+
+    def _decision(
+        self, exchange: Exchange, query: Query, parts: Parts, operation: bytes
+    ) -> Decision:
+        if (data := exchange.result) is None:
+            exchange.is_withdrawn = True
+            error = self._failure(exchange)
+            self._withdraw(exchange, "timeouts" if isinstance(error, TimedOut) else "failed")
+            raise error
+        reply = Reply(self._keys, parts, query[0], query[1], operation == b"take", data)
+        self._count("granted" if data[0] == GRANTED else "denied")
+        if not self.queue.room.is_empty:
+            self.grants.note(reply, now_ms=self.now_ms())
+        if self._owed:
+            self._pay()
+        return RedisDecision(reply)
+
+    def _withdraw(self, exchange: Exchange, outcome: str) -> None:
+        exchange.is_withdrawn = True
+        self._waiters.exchanges.discard(exchange)
+        self._count(outcome)
+
     def spend(self, amounts: list[Amount]) -> Steps[Spent]:
-        outcomes = yield from self._call(self._operations.spend(amounts, self._keep), self._seconds)
+        outcomes = yield from self._call(self._operations.spend(amounts, self._keep))
         for limit, spent in outcomes:
             if spent == "unpaid":
                 self.warn("debts", FORGIVEN.format(limit.name))
@@ -98,27 +135,25 @@ class RedisStore(Store):
         return "carried" if any(spent == "carried" for _, spent in outcomes) else "charged"
 
     def owe(self, amounts: list[Amount]) -> None:
-        self._post(self._operations.spend(amounts, self._keep))
+        self._waiters.post(Exchange(self._operations.spend(amounts, self._keep)))
 
     def refund(self, grant: Decision, amounts: list[Amount]) -> Steps[bool]:
-        if not self._operations.is_receipt(grant._receipt, amounts):
-            return False
-        yield from self._call(self._operations.refund(grant._receipt, amounts), self._seconds)
+        is_refunded = yield from self._call(self._operations.refund(grant._receipt, amounts))
         self.tokens_returned([limit for limit, _ in amounts])
-        return True
+        return is_refunded
 
     def reset(self, limits: Sequence[Limit]) -> Steps[bool]:
         for limit in limits:
             STATE_LOCK.soon(self._owed.pop, limit.bucket_id, None)
-        yield from self._call(self._operations.reset(limits), self._seconds)
+        yield from self._call(self._operations.reset(limits))
         self.tokens_returned(limits)
         return True
 
     def report(self, samples: list[ServiceLatencyReport]) -> Steps[None]:
-        return self._call(self._report(samples), self._seconds)
+        return self._call(self._report(samples))
 
     def post_report(self, samples: list[ServiceLatencyReport]) -> None:
-        self._post(self._report(samples))
+        self._waiters.post(Exchange(self._report(samples)))
 
     def _report(self, samples: list[ServiceLatencyReport]) -> Plan[None]:
         try:
@@ -129,81 +164,44 @@ class RedisStore(Store):
         self._count("reports_sent")
 
     def warm_up(self) -> Steps[None]:
-        return self._call(self._operations.warm_up(), max(self._seconds, _WARM_UP_SECONDS))
+        return self._call(self._operations.warm_up(), _WARM_UP_MS)
 
     def statistics(self) -> Statistics:
         counts: dict[str, Any] = self._counts.copy()
         ends = ("granted", "denied", "timeouts", "failed", "cancelled")
         return Statistics(
             requests=sum(counts[each] for each in ends),
-            in_flight=len(self._exchanges),
+            in_flight=len(self._waiters.exchanges),
             endpoints=len(self._router.servers),
             **counts,
         )
 
-    # Exchanges
-
-    def _call(
-        self, plan: Plan[_Result], seconds: float, *, may_withdraw: bool = False
-    ) -> Steps[_Result]:
-        """What may not be withdrawn is left to a thread, where no interrupt can cut it short."""
-        if self.queue.closed:
-            yield self.runtime.checkpoint
-            raise ClientClosed
-        deadline, exchange = monotonic() + seconds, Exchange(plan)
-        try:
-            self._exchanges.add(exchange)
-            if may_withdraw and self._callers_may_block:
-                exchange.run_here(deadline)
-            if exchange.server is not None or not self._callers_may_block:
-                yield from self._wait_for(exchange, deadline)
-        finally:
-            exchange.is_withdrawn = may_withdraw
-            if may_withdraw or exchange.server is None:
-                self._exchanges.discard(exchange)
-
-        if (server := exchange.server) is not None:
-            may_have_charged = exchange.was_sent or not may_withdraw
-            if self.queue.closed:
-                raise ClientClosed(may_have_charged=may_have_charged)
-            cause = f"{server.name} did not answer within {seconds:.3g} s"
-            error: NoDecision | None = TimedOut(
-                f"{cause}: check its load and the network", may_have_charged=may_have_charged
-            )
+    def _call(self, plan: Plan[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
+        """It is left to a thread, so that neither an interrupt nor a cancellation cuts it short."""
+        exchange = Exchange(_refuse() if self.queue.closed else plan)
+        exchange.deadline_ms = self.now_ms() + max(self._longest_ms, least_wait_ms)
+        if isinstance(self.runtime, AsyncRuntime):
+            yield partial(self.runtime.wait, self._waiters.hand_over(exchange), None)
         else:
-            error = exchange.error
-        if error is not None:
-            self.warn(type(error), f"no decision: {error}")
-            raise error
+            self._waiters.block(exchange)
+        if exchange.server is not None or exchange.error is not None:
+            raise self._failure(exchange)
         if self._owed:
             self._pay()
         result: _Result = exchange.result
         return result
 
-    def _wait_for(self, exchange: Exchange, deadline: float) -> Steps[None]:
-        if self.is_nested():  # the loop can't run, so this blocks its whole thread
-            latch = Latch(unpatched("_thread", "allocate_lock"))
-            wake, wait = latch.set, latch.wait
-        else:
-            signal = self.runtime.new_signal()
-            wake = partial(self._threads.wake_after_batch, signal)
-            wait = partial(self.runtime.wait, signal)
-        exchange.on_end = partial(self._end, exchange, wake)
-        exchange.hand_over()
-        if exchange.server is None:
-            self._threads.after_batch()
-        if not self._threads.caller_is_one():
-            yield partial(wait, max(0, deadline - monotonic()))
-
-    def _post(self, plan: Plan[Any]) -> None:
-        exchange = Exchange(plan)
-        exchange.on_end = partial(self._exchanges.discard, exchange)
-        self._exchanges.add(exchange)
-        exchange.hand_over()
-
-    def _end(self, exchange: Exchange, wake: Any) -> None:
-        self._exchanges.discard(exchange)
-        wake()
+    def _failure(self, exchange: Exchange) -> NoDecision:
+        may_have_charged = exchange.was_sent or not exchange.is_withdrawn
+        if self.queue.closed and exchange.error is None:
+            return ClientClosed(may_have_charged=may_have_charged)
+        error = exchange.error or TimedOut(
+            f"{self.settings.location.name} did not answer in time: check its load and the network",
+            may_have_charged=may_have_charged,
+        )
+        if not isinstance(error, ClientClosed):
+            self.warn(type(error), f"no decision: {error}")
+        return error
 
     def _count(self, name: str) -> None:
         STATE_LOCK.soon(self._add_one, name)
@@ -240,17 +238,15 @@ class RedisStore(Store):
     def drain(self) -> Steps[None]:
         self.queue.close()
         self._pay()
-        deadline = monotonic() + self._seconds
+        deadline_ms = self.now_ms() + self._longest_ms
         yield self.runtime.checkpoint
-        while self._exchanges and monotonic() < deadline and not self.is_nested():
+        while self._waiters.exchanges and self.now_ms() < deadline_ms and not self.is_nested():
             yield partial(self.runtime.wait, self.runtime.new_signal(), _DRAIN_POLL_SECONDS)
 
     def _close(self, later: bool) -> None:
         self.queue.close()
         self._stop_threads()
-        for exchange in self._exchanges.copy():
-            exchange.on_end()
-        self._threads.set_signals()
+        self._waiters.close()
         if owed := list(self._owed.values()):
             names = ", ".join(sorted({repr(limit.name) for limit, _ in owed})[:5])
             self.warn("closed", f"spend() has forgiven tokens that never reached Redis: {names}")
@@ -268,3 +264,8 @@ class RedisStore(Store):
     def _stop_threads(self) -> None:
         for server in self._router.servers:
             server.close()
+
+
+def _refuse() -> Plan[Any]:
+    raise ClientClosed
+    yield
