@@ -34,11 +34,29 @@ _new = object.__new__
 class Limit:
     """A named rate, such as `Limit("checkout", "100/second")`.
 
-    The rate is part of the bucket's id, so changing it starts a fresh bucket.
+    It names a bucket in the store. A token that is taken from the bucket returns one window later.
+    Limits with the same name and rate share their bucket, in every process that uses the store, so
+    changing the rate starts a fresh one. A limit is immutable, and its methods return new ones.
 
-    With `unit=100` the servers count hundreds of tokens, which allows costs over 65,535. The rate
-    rounds down and each cost rounds up. `rate_limit` and `tokens_requested` are what is sent, and
-    `capacity` and `tokens` are the same two in the caller's own tokens.
+    Args:
+        name: Any text that tells this limit from your others.
+        rate: A count and a window, such as `"100/second"`, `"5 per 10 minutes"` or `"50/250ms"`.
+            The units run from milliseconds to weeks, and a window is at most 49 days. A count of
+            0 denies everything. A fraction keeps its pace: `"0.5/second"` is 1 in 2 seconds.
+        unit: How many tokens the store counts as one. A cost is at most 65,535 units, so
+            `unit=100` allows costs up to 6,553,500. The count rounds down to whole units, and each
+            cost rounds up.
+
+    Attributes:
+        name: The name, as it was given.
+        unit: The unit, as it was given.
+        window_size_ms: The length of the window.
+        rate_limit: The count, in units. `capacity` has it in tokens.
+        tokens_requested: The cost, in units. `tokens` has it in tokens.
+        bucket_id: The 16 bytes that name the bucket in the store.
+
+    Raises:
+        ValueError: The name is empty, or the rate can't be read or is out of range.
     """
 
     name: str
@@ -74,7 +92,12 @@ class Limit:
         """A limit for each rate in a text such as "200 per day; 50 per hour".
 
         They share the name, and their rates keep their buckets apart. A rate that is repeated
-        counts once, or each request would be charged twice.
+        counts once, or each request would be charged twice. Pass them on with `*`.
+
+        Args:
+            name: The name of them all.
+            rates: Up to 16 rates, with `;`, `|` or `,` between them.
+            unit: As for `Limit`.
         """
         if not isinstance(rates, str):
             raise TypeError(
@@ -85,7 +108,7 @@ class Limit:
 
     @property
     def rate(self) -> str:
-        """The rate in a standard spelling."""
+        """The rate in a standard spelling, such as `"5/10 minutes"`."""
         return format_rate(self.capacity, self.window_size_ms)
 
     @property
@@ -101,8 +124,17 @@ class Limit:
     def per(self, *parts: str | bytes | int | UUID) -> Limit:
         """The same rate in a bucket of its own for `parts`, such as a user's id.
 
-        Each part adds to the bucket's name: the byte 0xFF, the part's length as a little-endian
-        u32, and its bytes. UTF-8 never contains 0xFF, so no part can imitate another name.
+        A part counts as its text, so `42` and `"42"` are the same user. `per(a, b)` is the same as
+        `per(a).per(b)`. No part can imitate another's bucket, and none appears in the `repr`.
+
+        For other languages: each part adds to the bucket's name the byte 0xFF, which UTF-8 never
+        contains, then the part's length as a little-endian u32, and then its bytes.
+
+        Args:
+            *parts: One or more values, each a `str`, `bytes`, `int` or `UUID`.
+
+        Raises:
+            TypeError: There is no part, or one of another type, such as `None`.
         """
         bucket_name: bytes | bytearray = self._bucket_name
         if len(parts) != 1:
@@ -120,6 +152,10 @@ class Limit:
 
         That is how the Express, Spring and nginx integrations name a user's bucket. Unlike a part
         of `per`, a suffix can spell another limit's name: "rl:" and "a" is the bucket "rl:a".
+        So use it only to share buckets with those.
+
+        Raises:
+            ValueError: This limit came from `per`.
         """
         if isinstance(suffix, bytes):  # which could imitate a part of `per`
             raise TypeError("a suffix must be str, int or UUID, not bytes: decode it")
@@ -137,7 +173,15 @@ class Limit:
         return limit
 
     def cost(self, tokens: int) -> Limit:
-        """The same bucket, asking for `tokens` from it. A cost of 0 reads without consuming."""
+        """The same bucket, asking for `tokens` from it instead of 1.
+
+        Args:
+            tokens: A whole number, up to 65,535 times the `unit`. A cost of 0 reads the bucket
+                without taking from it. One above the `capacity` is never granted.
+
+        Raises:
+            ValueError: It is negative or too large.
+        """
         unit = self.unit
         if type(tokens) is not int or not 0 <= tokens <= U16_MAX * unit:
             _check_cost(tokens, unit)
@@ -146,6 +190,37 @@ class Limit:
             self.__dict__, tokens_requested=-(-tokens // unit), _rounded_up_by=-tokens % unit
         )
         return limit
+
+    def paced(self, burst: int = 1) -> Limit:
+        """The same rate in small windows, so that its tokens can't all be taken at once.
+
+        `Limit("api", "600/minute").paced(burst=3)` is 3 tokens in 300 ms, which is never over 600
+        in a minute. Only whole bursts count, so choose one that divides the count: 10 a second in
+        bursts of 3 is 9 a second. The small window rounds up to a whole millisecond.
+
+        The result has a bucket of its own. It keeps the cost, and `per` may come before or after.
+
+        Args:
+            burst: The most tokens that are granted at once, and so the largest cost. If it is the
+                `capacity` or more, the limit stays as it is.
+
+        Raises:
+            ValueError: `burst` is less than one `unit`, or than the tokens of one millisecond.
+        """
+        with _as_bad_limit():
+            least_units = max(1, -(-self.rate_limit // self.window_size_ms))
+            if require_int("burst", burst, 1, U32_MAX * self.unit) < least_units * self.unit:
+                raise BadValue(
+                    f"burst must be at least {least_units * self.unit:,} for {self!r}, as a "
+                    "window holds whole units and lasts a millisecond or more"
+                )
+        rate_limit = burst // self.unit
+        if rate_limit >= self.rate_limit:
+            return self
+        window_size_ms = -(-self.window_size_ms // (self.rate_limit // rate_limit))
+        limit = _new(Limit)
+        limit.__dict__.update(self.__dict__, rate_limit=rate_limit, window_size_ms=window_size_ms)
+        return limit._in_bucket(self._bucket_name)
 
     def __repr__(self) -> str:
         # Parts and suffixes stay out: they are users' text, and can be API keys.
@@ -161,7 +236,25 @@ class Limit:
 class Guard:
     """Lets requests through only while a backend's reported latency is below `threshold_ms`.
 
-    The keyword settings are part of the tracker's id, so changing one starts a fresh tracker.
+    Pass it to a client beside the limits. Its tracker gets samples from the client's `admit` and
+    `report`, in every process that uses the store. The latency is the lowest of the live samples,
+    so a guard fails only when they are all slow, and passes again as they expire.
+
+    The name and the keyword settings make the tracker's id, so changing one starts a fresh tracker.
+    Guards that differ only in `threshold_ms` share one.
+
+    Args:
+        name: Any text that names the backend.
+        threshold_ms: The latency at which the guard fails, in whole milliseconds.
+        ttl_ms: How long a sample lives.
+        max_samples: How many of the newest samples the tracker keeps.
+        min_sample_threshold: With fewer live samples than this, the guard passes.
+
+    Attributes:
+        latency_tracker_id: The 16 bytes that name the tracker in the store.
+
+    Raises:
+        ValueError: The name is empty, or a number is out of range.
     """
 
     name: str
@@ -183,7 +276,13 @@ class Guard:
             )
 
     def sample(self, latency_ms: float) -> ServiceLatencyReport:
-        """One measurement for this guard's tracker."""
+        """One measurement for this guard's tracker, to pass to a client's `report_latency`.
+
+        The client's `report` does both in one call.
+
+        Args:
+            latency_ms: How long the backend took. It rounds down to a whole millisecond.
+        """
         if isinstance(latency_ms, int) and latency_ms > U32_MAX:
             latency_ms = U32_MAX  # it may be too large for a float
         require_number("latency_ms", latency_ms, zero_allowed=True)

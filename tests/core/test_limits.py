@@ -1,10 +1,13 @@
 import copy
+import math
 import pickle
 from dataclasses import FrozenInstanceError
 from enum import IntEnum, StrEnum
 from uuid import UUID
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ratelimitly_core import (
     Guard,
@@ -239,3 +242,46 @@ def test_a_suffix_is_text(suffix):
 def test_a_suffix_cannot_follow_a_part():
     with pytest.raises(ValueError, match=r"per\(\) is not text"):
         API.per("a").with_suffix("b")
+
+
+@pytest.mark.parametrize(
+    ("rate", "burst", "paced"),
+    [
+        ("600/minute", 3, "3/300ms"),
+        ("600/minute", 1, "1/100ms"),
+        ("10/second", 3, "3/334ms"),
+        ("10/second", 10, "10/second"),
+        ("10/second", 99, "10/second"),
+        ("0/second", 1, "0/second"),
+    ],
+)
+def test_paced_is_the_same_rate_in_small_windows(rate, burst, paced):
+    assert Limit("api", rate).paced(burst=burst) == Limit("api", paced)
+
+
+@given(st.integers(1, 1000), st.integers(1000, 10**7), st.integers(1, 1000))
+def test_paced_never_allows_more_in_the_first_window(count, window_ms, burst):
+    paced = Limit("api", f"{count}/{window_ms}ms").paced(burst)
+    assert paced.capacity == min(burst, count)
+    assert paced.capacity * math.ceil(window_ms / paced.window_size_ms) <= count
+
+
+def test_paced_commutes_with_the_other_methods_and_counts_in_tokens():
+    tokens = Limit("llm", "60,000/minute", unit=100)
+    assert tokens.paced(1050) == Limit("llm", "1000/second", unit=100)
+    for change in (lambda it: it.per("a"), lambda it: it.with_suffix("a"), lambda it: it.cost(150)):
+        assert change(tokens).paced(1000) == change(tokens.paced(1000)) != tokens.paced(1000)
+
+
+@pytest.mark.parametrize(
+    ("limit", "burst", "message"),
+    [
+        (API, 0, "burst must be from 1"),
+        (API, 1.5, "burst must be an int"),
+        (Limit("api", "10,000/second"), 9, "burst must be at least 10 for"),
+        (Limit("llm", "60,000/minute", unit=100), 99, "burst must be at least 100 for"),
+    ],
+)
+def test_a_burst_that_no_window_can_hold_is_refused(limit, burst, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        limit.paced(burst)
