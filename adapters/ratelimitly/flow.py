@@ -51,7 +51,13 @@ class _StrategyInterceptor:
 class FlowControlledClient(SyncClient):
     """A sync client whose requests end at once, in `HeldBack`, while `strategy` blocks them.
 
-    It shares the wrapped client's settings, counters and life: closing either closes both.
+    With a circuit breaker, calls during an outage fail at once instead of at their timeouts. Only
+    silence from the store is a failure: a denial is an answer. It shares the wrapped client's
+    settings, counters and life, so closing either closes both.
+
+    Args:
+        client: Any of this library's sync clients.
+        strategy: What decides whether a request may be sent. Give it to nothing else.
     """
 
     def __init__(self, client: SyncClient, strategy: BasicRateLimitingStrategy) -> None:
@@ -73,7 +79,10 @@ class FlowControlledClient(SyncClient):
 
 
 class AsyncFlowControlledClient(AsyncClient):
-    """The same for an async client. A trio or anyio one may be started through either object."""
+    """`FlowControlledClient` for an async client.
+
+    A trio or anyio client may be started through either object.
+    """
 
     def __init__(self, client: AsyncClient, strategy: BasicRateLimitingStrategy) -> None:
         if not isinstance(client, AsyncClient):

@@ -1,9 +1,11 @@
 import asyncio
+import functools
 import os
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import formatdate
 
 import anyio
@@ -14,6 +16,7 @@ import trio.testing
 
 from ratelimitly import HeldBack
 from ratelimitly._lock import STRATEGY_LOCK
+from ratelimitly.embedding import AsyncRuntime, SyncRuntime
 from ratelimitly.flow import AsyncGate, Gate
 from ratelimitly_core import flow
 from tests.adapters.test_flow import one_at_a_time
@@ -151,6 +154,22 @@ def test_mistakes_are_named():
             mistake()
 
 
+def test_a_context_manager_is_refused_but_a_generator_that_has_run_is_not():
+    def generator():
+        yield 1
+
+    async def async_generator():
+        yield 1
+
+    strategy = Recorder()
+    gate = Gate(strategy)
+    for manager in (contextmanager(generator), asynccontextmanager(async_generator)):
+        with pytest.raises(TypeError, match="context manager"):
+            gate.slot()(manager)()
+    assert gate.slot()(functools.wraps(generator)(lambda: list(generator())))() == [1]
+    assert strategy.outcomes == ["abandoned", "abandoned", "succeeded"]
+
+
 # Threads and greenlets
 
 
@@ -255,9 +274,6 @@ def test_a_forked_child_gets_back_the_slots_of_its_parent():
             print(os.waitstatus_to_exitcode(os.wait()[1]))
 
     assert run_alone(program) == "7\n"
-
-
-# Interrupts
 
 
 # Event loops
@@ -414,3 +430,62 @@ def test_a_gevent_timeout_inside_a_slot_is_a_failure():
             reached += 1
             gevent.sleep(PATIENCE)
     assert reached == 3
+
+
+# A user's own runtime
+
+
+class OwnLoop:
+    """A loop in virtual time, as much of one as a gate needs."""
+
+    watch = unwatch = set_timer = None
+    time_ms = 0
+
+    def now_ms(self):
+        return self.time_ms
+
+    def call_soon(self, callback):
+        callback()
+
+    def new_signal(self):
+        return threading.Event()
+
+
+def test_a_users_own_runtime_serves_a_gate():
+    class Runtime(OwnLoop, SyncRuntime):
+        def wait(self, signal, seconds):
+            self.time_ms += seconds * 1000
+
+    runtime = Runtime()
+    gate = Gate(flow.TokenBucketRateLimitingStrategy(1, 0.01), runtime=lambda: runtime)
+    assert use(gate) and use(gate, 101)
+    with pytest.raises(HeldBack, match="timeout"):
+        use(gate, 7)
+    assert runtime.time_ms == pytest.approx(107_000, abs=5)
+
+
+def test_a_users_own_runtime_serves_an_async_gate():
+    class Runtime(OwnLoop, AsyncRuntime):
+        @types.coroutine
+        def wait(self, signal, seconds):
+            while seconds and not signal.is_set():
+                yield
+
+    gate, order = AsyncGate(one_at_a_time(), runtime=Runtime), []
+
+    @gate.slot()
+    async def call(name):
+        order.append(name)
+        await types.coroutine(lambda: (yield))()
+        order.append(name.upper())
+
+    tasks = [call(name) for name in "abc"]
+    for _ in range(3):
+        for task in list(tasks):
+            try:
+                task.send(None)
+            except StopIteration:
+                tasks.remove(task)
+    with pytest.raises(StopIteration):
+        tasks.pop().send(None)
+    assert "".join(order) == "aAbBcC" and not tasks

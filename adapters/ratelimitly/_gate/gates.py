@@ -23,11 +23,8 @@ from .slots import AsyncSlot, Slot
 class Gate(BaseGate):
     """Lets calls from threads or greenlets start as `strategy` allows, in the order they came.
 
-    `failed_if_raises` is an exception class, a tuple of them, or a function of the exception.
-    `failed_if_returns` is a function of a decorated call's result. The strategy is the gate's
-    own: give it to nothing else. `runtime` is "threads", "gevent", or a function that makes a
-    `SyncRuntime` of your own. Without it, a caller waits on gevent's hub if gevent has patched
-    `threading`, or if a greenlet of its thread has used the gate.
+    It works within one process, and needs no client. The strategy learns each call's outcome and
+    latency, but nothing from a call that is cancelled or interrupted.
 
     - A call inside another slot of the same thread or task needs a second slot, and goes first in
       line. If every slot belongs to a caller that waits like this, it raises `HeldBack` rather
@@ -36,6 +33,18 @@ class Gate(BaseGate):
     - A slot that is never left comes free when it is garbage-collected.
     - If an exception comes out of the strategy, the gate frees the slot twice rather than lose it.
     - A forked child starts with every slot free.
+
+    Args:
+        strategy: What decides when a call may start. Give it to nothing else.
+        max_queued: How many callers may wait. One more gets `HeldBack` at once.
+        max_retry_after: The longest that `Slot.failed` holds the gate, in seconds.
+        failed_if_raises: Which exceptions are failures: a class, a tuple of them, or a function of
+            the exception. The others count as successes.
+        failed_if_returns: A function that says whether a result is a failure. It gets what a
+            decorated function returned, or an HTTP client's response before its body is read.
+        runtime: How callers wait: `"threads"`, `"gevent"`, or a function that makes a
+            `SyncRuntime` of your own. Without it, a caller waits on gevent's hub if gevent has
+            patched `threading`, or if a greenlet of its thread has used the gate.
     """
 
     def __init__(
@@ -53,7 +62,13 @@ class Gate(BaseGate):
         self._choice = runtime
 
     def slot(self, timeout: float | None = None) -> Slot:
-        """A block or decorator that waits for its turn, or raises `HeldBack` after `timeout`."""
+        """One call's turn, as a `with` block or a decorator.
+
+        Entering it raises `HeldBack` if the time is up, or if too many callers are waiting.
+
+        Args:
+            timeout: The longest wait, in seconds. `None` waits as long as it takes.
+        """
         return Slot(self, timeout)
 
     def _runtime(self) -> tuple[SyncRuntime, Clock]:
@@ -68,8 +83,11 @@ class Gate(BaseGate):
 class AsyncGate(BaseGate):
     """`Gate` for asyncio, trio and anyio tasks. It needs no starting.
 
-    It follows the loop's clock, trio's `MockClock` included. For another loop, `runtime` is a
-    function that makes an `AsyncRuntime` of your own.
+    It follows the loop's clock, trio's `MockClock` included.
+
+    Args:
+        runtime: For another loop, a function that makes an `AsyncRuntime` of your own. The other
+            arguments are those of `Gate`.
     """
 
     def __init__(
@@ -88,7 +106,7 @@ class AsyncGate(BaseGate):
         self._latest_clock: Clock | None = None
 
     def slot(self, timeout: float | None = None) -> AsyncSlot:
-        """A block or decorator that waits for its turn, or raises `HeldBack` after `timeout`."""
+        """As `Gate.slot`, for `async with` or to decorate an `async def` function."""
         return AsyncSlot(self, timeout)
 
     def _runtime(self) -> tuple[AsyncRuntime, Clock]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from math import inf
 from typing import Any, Literal, ParamSpec, Self, TypeVar
 
@@ -25,6 +27,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Outcome = Literal["succeeded", "failed", "abandoned"]
 
+_NOT_YET_RUN = (AbstractContextManager, AbstractAsyncContextManager, Generator, AsyncGenerator)
 _INSIDE_THE_GATE = (
     "this call was made from a strategy's method, or from a signal handler or finalizer that "
     "interrupted the gate, so the strategy could not be asked: try again afterwards"
@@ -63,9 +66,11 @@ class BaseSlot:
         self._outcome: _Outcome | None = None
 
     def failed(self, retry_after: float | str | bytes | None = None) -> None:
-        """Count this call as a failure, and hold every caller for `retry_after`.
+        """Count this call as a failure, however its block ends.
 
-        That is seconds, or whatever a `Retry-After` header held.
+        Args:
+            retry_after: How long to hold every caller of the gate: seconds, or the text of a
+                `Retry-After` header. Text that can't be read holds nobody.
         """
         ticket = self._open_ticket()
         self._outcome = "failed"
@@ -175,7 +180,7 @@ class BaseSlot:
 
 
 class Slot(BaseSlot):
-    """One call's way through a `Gate`."""
+    """One call's way through a `Gate`, from `Gate.slot`. Use its methods inside its block."""
 
     def __enter__(self) -> Self:
         self._claim()
@@ -192,17 +197,27 @@ class Slot(BaseSlot):
         refuse_generator("slot()", function)
         if is_async(function):
             raise TypeError("a Gate would block the loop: decorate this with an AsyncGate's slot()")
+        inner = inspect.unwrap(function)
+        wraps_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
 
         @functools.wraps(function)
         def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with Slot(self._gate, self._timeout) as slot:
-                return slot._judge(function(*args, **kwargs))
+                result = function(*args, **kwargs)
+                # Only the result tells `@contextmanager` from a decorator that runs the generator.
+                if wraps_generator and isinstance(result, _NOT_YET_RUN):
+                    slot.abandon()
+                    raise TypeError(
+                        "slot() can't time a context manager or a generator from outside: put "
+                        "`with gate.slot():` around the `yield` within"
+                    )
+                return slot._judge(result)
 
         return gated
 
 
 class AsyncSlot(BaseSlot):
-    """One call's way through an `AsyncGate`. Leaving never waits, so nothing can cancel it."""
+    """`Slot` for an `AsyncGate`. Leaving never waits, so nothing can cancel it."""
 
     async def __aenter__(self) -> Self:
         self._claim()
