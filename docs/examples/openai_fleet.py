@@ -1,169 +1,174 @@
-"""Three processes call a chat API with the `openai` package, and share its two quotas.
+"""Three processes stream from a chat API with the `openai` package, and share its two quotas.
 
-It starts a mock of the API and a RateLimitly cluster on loopback, so it needs no key of either
-kind. The mock's window is seconds long, where a real provider's is a minute. It also refuses
-one call in 50 for no reason. `work` is the part to copy: the rest is the mock and the report.
+    python openai_fleet.py redis://127.0.0.1:6379
+
+It starts a mock of the API on loopback, so it needs no key. The mock enforces its request rate in
+each second, and refills its token budget continuously. That budget is for 3 seconds, where a real
+provider's is for a minute. The recipe is the part to copy: the rest is the mock and the report.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
+import re
 import socketserver
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
 
-from ratelimitly import Limit, default_request_policy
+import openai
+
+from ratelimitly import Limit
 from ratelimitly.blocking import Client
-from ratelimitly.flow import Gate
-from ratelimitly.local import LocalCluster
-from ratelimitly_core.flow import GradientRateLimitingStrategy
+from ratelimitly.outbound import decision_of
+from ratelimitly.outbound.httpx2 import attach
 
-PROCESSES, THREADS_EACH = 3, 2
-REQUEST_BUDGET, TOKEN_BUDGET = 60, 5_000_000  # in each window
-LONGEST_ANSWER = 8_000  # tokens
+PROCESSES, THREADS_EACH = 3, 3
+REQUESTS_A_SECOND, TOKEN_BUDGET, WINDOW_SECONDS = 50, 24_000, 3
+
+# A little under the provider's, since requests take different times to arrive.
+calls = Limit("chat-requests", "2,400/minute").paced(burst=2)
+tokens = Limit("chat-tokens", "23,000 per 3 seconds")
 
 
-def work(environ, port, window_ms, start, seconds):
-    import httpx2
-    import openai
+# The recipe
 
-    from ratelimitly.outbound.httpx2 import Transport
 
-    requests = Limit("chat-requests", f"{REQUEST_BUDGET} per {window_ms} ms")
-    tokens = Limit("chat-tokens", f"{TOKEN_BUDGET} per {window_ms} ms", unit=100)
+def limits(request):
+    body = request.content if "json" in request.headers.get("Content-Type", "") else b""
+    text, images = re.subn(rb"[\w+/]{1000,}", b"", body)  # base64 costs far less than text
+    estimate = len(text) // 4 + images * 1600 + json.loads(body or "{}").get("max_tokens", 0)
+    return [calls, tokens.cost(min(estimate, tokens.capacity))]
 
-    def estimate(request):
-        return int(request.headers.get("Content-Length", 0)) // 4
 
+def connect(client, **options):
+    http = attach(openai.DefaultHttpxClient(), client=client, limits=limits, on_no_decision="wait")
+    return openai.OpenAI(http_client=http, **options)
+
+
+def ask(api, client, **arguments):
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    with api.chat.completions.create(**arguments, **streaming) as stream:
+        for chunk in stream:
+            if chunk.usage:
+                client.settle(decision_of(stream.response), tokens.cost(chunk.usage.total_tokens))
+            if chunk.choices:
+                yield chunk.choices[0].delta.content or ""
+
+
+# The fleet
+
+
+def work(store, base_url, start, seconds):
     def keep_asking(until):
         while time.monotonic() < until:
-            prompt = "word" * random.randint(101_000, 120_000)
-            raw = chat.with_raw_response.create(
-                model="mock", messages=[{"role": "user", "content": prompt}]
-            )
-            underestimate = raw.parse().usage.total_tokens - estimate(raw.http_request)
-            client.spend(tokens.cost(max(0, underestimate)))
+            messages = [{"role": "user", "content": "why " * 200}]
+            "".join(ask(api, client, model="mock", messages=messages, max_tokens=1400))
 
-    with Client(
-        environ["RATELIMITLY_AUTH_KEY"],
-        dns_server=environ["RCLIENT_DNS_SERVER"],
-        policy=default_request_policy(600),  # long waits for replies, for a busy machine
-    ) as client:
-        transport = Transport(
-            client=client,
-            limits=lambda request: [requests, tokens.cost(estimate(request))],
-            on_no_decision="wait",
-            gate=Gate(GradientRateLimitingStrategy()),
-        )
-        with openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1",
-            api_key="mock",
-            max_retries=5,
-            http_client=httpx2.Client(transport=transport),
-        ) as api:
-            chat = api.chat.completions
-            client.warm_up()
-            start.wait()
-            with ThreadPoolExecutor(THREADS_EACH) as threads:
-                list(threads.map(keep_asking, [time.monotonic() + seconds] * THREADS_EACH))
+    with Client(store) as client, connect(client, base_url=base_url, api_key="mock") as api:
+        _ = api.chat.completions  # the SDK imports this part on first use
+        start.wait()
+        with ThreadPoolExecutor(THREADS_EACH) as threads:
+            list(threads.map(keep_asking, [time.monotonic() + seconds] * THREADS_EACH))
 
 
-@dataclass
-class Call:
-    arrived: float
-    tokens: int  # the prompt's tokens, plus the answer's once it is written
-    refusal: str | None
+# The mock
 
 
 class MockApi(socketserver.ThreadingTCPServer):
+    """It reserves the prompt and `max_tokens` when a call arrives, and refunds what is unused."""
+
     daemon_threads = True
+    request_queue_size = 64
 
-    def __init__(self, window):
+    def __init__(self, requests_a_second, token_budget, window_seconds, clock=time.monotonic):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.window, self.calls, self.lock = window, [], threading.Lock()
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/v1"
+        self.requests_a_second, self.clock = requests_a_second, clock
+        self.token_budget, self.tokens_a_second = token_budget, token_budget / window_seconds
+        self.tokens_left, self.refilled = token_budget, clock()
+        self.served, self.refused = [], 0  # each served call's time, reservation and true cost
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def admit(self, tokens):
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def admit(self, reserved, used):
         with self.lock:
-            now = time.monotonic()
-            recent = [c for c in self.calls if c.arrived > now - self.window and not c.refusal]
-            refusal = "busy" if len(self.calls) % 50 == 20 else None
-            if len(recent) >= REQUEST_BUDGET:
-                refusal = "requests"
-            if sum(call.tokens for call in recent) + tokens > TOKEN_BUDGET:
-                refusal = "tokens"
-            self.calls.append(Call(now, tokens, refusal))
-            return self.calls[-1]
+            now = self.clock()
+            refill, self.refilled = (now - self.refilled) * self.tokens_a_second, now
+            self.tokens_left = min(self.token_budget, self.tokens_left + refill)
+            in_last_second = sum(arrived > now - 1 for arrived, _, _ in self.served)
+            if in_last_second >= self.requests_a_second or reserved > self.tokens_left:
+                self.refused += 1
+                return False
+            self.tokens_left -= reserved
+            self.served.append((now, reserved, used))
+            return True
+
+    def refund(self, unused):
+        with self.lock:
+            self.tokens_left += unused
 
 
 class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        call = self.server.admit(len(body["messages"][0]["content"]) // 4)
-        answer = {"error": {"message": call.refusal}}
-        if not call.refusal:
-            time.sleep(0.03)
-            call.tokens += random.randint(1_000, LONGEST_ANSWER)
-            answer = {"choices": [], "usage": {"total_tokens": call.tokens}}
-        data = json.dumps(answer).encode()
-        self.send_response(429 if call.refusal else 200)
-        if call.refusal:
-            self.send_header("Retry-After", "0.1")
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(data)))
+        content = body["messages"][0]["content"]
+        prompt = len(content) // 4 if isinstance(content, str) else 1000 * len(content)
+        reserved, used = prompt + body["max_tokens"], prompt + random.randint(150, 250)
+        if not self.server.admit(reserved, used):
+            self.send_error(429)
+            return
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
-        self.wfile.write(data)
+        for word in ("Just ", "because."):
+            time.sleep(0.002)
+            self.send_event({"choices": [{"index": 0, "delta": {"content": word}}]})
+        self.server.refund(reserved - used)
+        self.send_event({"choices": [], "usage": {"total_tokens": used}})
+
+    def send_event(self, chunk):
+        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
     def log_message(self, *arguments):
         pass
 
 
-def report(calls, window, seconds):
-    served = [c for c in calls if not c.refusal and c.arrived < calls[0].arrived + seconds]
-    # Count refused calls too. Otherwise the mock's own refusals would hide any excess.
-    busiest = max(
-        sum(c.tokens for c in calls if 0 <= c.arrived - first.arrived < window) for first in calls
-    )
-    share = sum(call.tokens for call in served) / (TOKEN_BUDGET * seconds / window)
+def report(api, seconds):
+    served = [call for call in api.served if call[0] < api.served[0][0] + seconds]
+    reserved, used = sum(call[1] for call in served), sum(call[2] for call in served)
     print(f"calls served: {len(served)}")
-    print(f"429s for no reason: {sum(call.refusal == 'busy' for call in calls)}")
-    print(f"429s for a quota: {sum(call.refusal in ('requests', 'tokens') for call in calls)}")
-    print(f"percent of the token budget used: {100 * share:.1f}")
-    print(f"tokens over the budget in the busiest window: {max(0, busiest - TOKEN_BUDGET)}")
-    underestimate = PROCESSES * THREADS_EACH * LONGEST_ANSWER
-    print(f"tokens by which the calls in flight can be underestimated: {underestimate}")
+    print(f"429s: {api.refused}")
+    print(f"tokens reserved for each one used: {reserved / used:.1f}")
+    print(f"percent of the token budget used: {100 * used / (api.tokens_a_second * seconds):.1f}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("store", help="the URL of a Redis server")
     parser.add_argument("--windows", type=int, default=5, help="how many to run for")
-    parser.add_argument("--window-ms", type=int, default=4000, help="the API's window")
-    parser.add_argument("--margin-ms", type=int, default=100, help="added to our window")
     options = parser.parse_args()
-    # A request reaches the API a little after its grant, so our window is longer than the API's.
-    our_window_ms = options.window_ms + options.margin_ms
-    seconds = options.windows * our_window_ms / 1000
+    seconds = options.windows * WINDOW_SECONDS
 
     spawn = multiprocessing.get_context("spawn")
-    with (
-        LocalCluster(replicas=1) as cluster,
-        MockApi(options.window_ms / 1000) as api,
-        spawn.Manager() as manager,
-        ProcessPoolExecutor(PROCESSES, spawn) as pool,
-    ):
-        threading.Thread(target=api.serve_forever, daemon=True).start()
-        start, port = manager.Barrier(PROCESSES, timeout=60), api.server_address[1]
-        arguments = dict(cluster.environ), port, our_window_ms, start, seconds
-        for worker in [pool.submit(work, *arguments) for _ in range(PROCESSES)]:
-            worker.result()
-        api.shutdown()
-    report(api.calls, api.window, seconds)
+    with MockApi(REQUESTS_A_SECOND, TOKEN_BUDGET, WINDOW_SECONDS) as api:
+        arguments = options.store, api.url, spawn.Barrier(PROCESSES, timeout=60), seconds
+        workers = [spawn.Process(target=work, args=arguments) for _ in range(PROCESSES)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    if any(worker.exitcode for worker in workers):
+        raise SystemExit("a worker failed")
+    report(api, seconds)
 
 
 if __name__ == "__main__":

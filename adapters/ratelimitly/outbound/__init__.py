@@ -1,3 +1,5 @@
-"""Limits on the HTTP requests that a program makes: see `.httpx2`, `.httpx` and `.requests`."""
+"""Limits on the HTTP requests that a program makes: see `.httpx`, `.httpx2` and `.requests`."""
 
-__all__: list[str] = []
+from ._limiter import decision_of
+
+__all__ = ["decision_of"]

@@ -1,110 +1,105 @@
-"""The transports of httpx and httpx2, which have the same interface in separate classes.
+"""The two ways into httpx and httpx2: a client's hooks, and a transport.
 
-Each public module mixes these with its library's base classes, and names the library.
+Each public module mixes these transports with its library's base classes, and gives them its hooks.
 """
 
-import sys
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import Callable
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, Self
+from urllib.request import getproxies
 
 from ratelimitly_core.no_decision import OnNoDecision
-from ratelimitly_core.outbound import NotSent
 
 from .._client.asynchronous import AsyncClient
-from .._client.runners import run, run_async
 from .._client.sync import SyncClient
 from .._gate.gates import AsyncGate, Gate
-from .._gate.slots import BaseSlot
-from ._limiter import Limits, RequestLimiter, origin_of
+from ._httpx_hooks import Hooks
+from ._limiter import ATTACHED_TWICE, Exchange, Limits, RequestLimiter
 
 
-class _Body:
-    """A response's stream, which holds the slot until it ends, fails or is closed."""
-
-    def __init__(self, stream: Any, slot: BaseSlot) -> None:
-        self._stream = stream
-        self._slot = slot
-        self._handled_before = sys.exception()
-
-    def _closed(self) -> None:
-        """Call it in a `finally`, where it sees what ended the reader or the closing itself."""
-        error = sys.exception()
-        self._slot._end_by_closing(None if error is self._handled_before else error)
-
-
-class Body(_Body):
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from self._stream
-        except GeneratorExit:  # the reader has stopped, and has yet to close
-            raise
-        except BaseException as error:
-            self._slot._end(error)
-            raise
-        self._slot._end()
-
-    def close(self) -> None:
-        try:
-            self._stream.close()
-        finally:
-            self._closed()
+def attach(http: Any, sync_hooks: Hooks, async_hooks: Hooks, *settings: Any) -> None:
+    library = sync_hooks.library
+    _refuse_other_library(library, http, "attach")
+    if not isinstance(http, library.Client | library.AsyncClient):
+        raise TypeError(
+            f"http must be an {library.__name__}.Client or AsyncClient, not {_type_of(http)}: "
+            "for an SDK, attach a new one and pass it as http_client"
+        )
+    if isinstance(http.send, _LimitedSend):
+        raise ValueError(ATTACHED_TWICE)
+    hooks = async_hooks if isinstance(http, library.AsyncClient) else sync_hooks
+    limiter = RequestLimiter(*settings, is_awaited=hooks.is_awaited)
+    http.send = _LimitedSend(http, hooks, limiter)
 
 
-class AsyncBody(_Body):
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        # No generator, which a reader that stops early would leave for the loop to finalize.
-        self._chunks: AsyncIterator[bytes] = aiter(self._stream)
-        return self
+class _LimitedSend:
+    """A client's `send`, in an exchange.
 
-    async def __anext__(self) -> bytes:
-        try:
-            return await anext(self._chunks)
-        except BaseException as error:
-            self._slot._end(None if isinstance(error, StopAsyncIteration) else error)
-            raise
+    The event hooks see each redirect and each step of an authentication. But no hook is called for
+    a request that fails or is cancelled, and its slot must come free.
+    """
 
-    async def aclose(self) -> None:
-        try:
-            if close_chunks := getattr(getattr(self, "_chunks", None), "aclose", None):
-                await close_chunks()
-            await self._stream.aclose()
-        finally:
-            self._closed()
+    def __init__(self, http: Any, hooks: Hooks, limiter: RequestLimiter) -> None:
+        self._http = http
+        self._send = http.send
+        self._hooks = hooks
+        self._limiter = limiter
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._place_hooks()
+        if self._hooks.is_awaited:
+            return self._send_async(*arguments, **options)
+        with Exchange(self._limiter):
+            return self._send(*arguments, **options)
+
+    async def _send_async(self, *arguments: Any, **options: Any) -> Any:
+        with Exchange(self._limiter):
+            return await self._send(*arguments, **options)
+
+    def _place_hooks(self) -> None:
+        """Ours go nearest the wire, whatever the user has done to the lists since."""
+        hooks, before, after = (
+            self._http.event_hooks,
+            self._hooks.on_request,
+            self._hooks.on_response,
+        )
+        if hooks["request"][-1:] != [before] or hooks["response"][:1] != [after]:
+            self._http.event_hooks = {
+                "request": [*(hook for hook in hooks["request"] if hook != before), before],
+                "response": [after, *(hook for hook in hooks["response"] if hook != after)],
+            }
+
+
+class _ThroughProxies:
+    """A transport that obeys `HTTP_PROXY` and its kin. httpx reads them only in its clients."""
+
+    def __init__(self, library: Any, client_class: Any) -> None:
+        self._http = client_class(cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])))
+        self._no_auth = library.Auth()
+
+    def handle_request(self, request: Any) -> Any:
+        return self._http.send(request, stream=True, auth=self._no_auth)
+
+    handle_async_request = handle_request
+
+    def __getattr__(self, name: str) -> Any:
+        """A client opens and closes by the same methods as a transport."""
+        return getattr(self._http, name)
 
 
 class _Transport:
-    _library: Any
-    _body: type[_Body]
-    _limiter: RequestLimiter
+    _hooks: Hooks
 
-    def _inner(self, transport: Any, kind: type, default: Callable[[], Any]) -> Any:
-        if transport is not None and not isinstance(transport, kind):
-            found = f"{type(transport).__module__}.{type(transport).__name__}"
+    def _inner(self, transport: Any, kind: type, direct: type, client_class: type) -> Any:
+        library = self._hooks.library
+        if transport is None:
+            return _ThroughProxies(library, client_class) if getproxies() else direct()
+        if not isinstance(transport, kind):
             raise TypeError(
-                f"transport must be an {self._library.__name__}.{kind.__name__}, not {found}"
+                f"transport must be an {library.__name__}.{kind.__name__}, "
+                f"not {_type_of(transport)}"
             )
-        return default() if transport is None else transport
-
-    def _check(self, request: Any) -> None:
-        """The other library's client would send the request, and then fail a bare assertion."""
-        ours, theirs = self._library.__name__, type(request).__module__.partition(".")[0]
-        if {ours, theirs} == {"httpx", "httpx2"} and not isinstance(request, self._library.Request):
-            raise TypeError(
-                f"this transport is for {ours}, but the request comes from {theirs}: "
-                f"import the transport from ratelimitly.outbound.{theirs}"
-            )
-
-    def _error(self, refusal: NotSent, request: Any) -> Exception:
-        kind = self._library.PoolTimeout if refusal.is_timeout else self._library.ConnectError
-        error: Exception = kind(str(refusal), request=request)
-        return error
-
-    def _hand_over(self, slot: BaseSlot, request: Any, response: Any) -> None:
-        self._limiter.answered(slot, _origin(request), response)
-        if response.is_closed:  # its body is in memory, so nobody will close it
-            slot._end()
-        else:
-            response.stream = self._body(response.stream, slot)
+        return transport
 
 
 class SyncTransport(_Transport):
@@ -121,25 +116,22 @@ class SyncTransport(_Transport):
         self._limiter = RequestLimiter(
             client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
         )
-        library = self._library
-        self._transport = self._inner(transport, library.BaseTransport, library.HTTPTransport)
+        library = self._hooks.library
+        self._transport = self._inner(
+            transport, library.BaseTransport, library.HTTPTransport, library.Client
+        )
 
     def handle_request(self, request: Any) -> Any:
-        self._check(request)
-        try:
-            slot = run(self._limiter.wait(request, _origin(request), _timeout(request)))
-        except NotSent as refusal:
-            raise self._error(refusal, request) from refusal.cause
-        response = None
-        try:
+        _refuse_other_library(self._hooks.library, request, "the transport")
+        with Exchange(self._limiter):
+            self._hooks.on_request(request)
             response = self._transport.handle_request(request)
-            self._hand_over(slot, request, response)
-        except BaseException as error:
-            slot._end(error)
-            if response is not None:
+            try:
+                self._hooks.hand_over(response)
+            except BaseException:
                 response.close()
-            raise
-        return response
+                raise
+            return response
 
     def close(self) -> None:
         """Close the inner transport. The RateLimitly client stays open."""
@@ -167,27 +159,22 @@ class AsyncTransport(_Transport):
         self._limiter = RequestLimiter(
             client, limits, on_no_decision, gate, max_retry_after, is_awaited=True
         )
-        library = self._library
+        library = self._hooks.library
         self._transport = self._inner(
-            transport, library.AsyncBaseTransport, library.AsyncHTTPTransport
+            transport, library.AsyncBaseTransport, library.AsyncHTTPTransport, library.AsyncClient
         )
 
     async def handle_async_request(self, request: Any) -> Any:
-        self._check(request)
-        try:
-            slot = await run_async(self._limiter.wait(request, _origin(request), _timeout(request)))
-        except NotSent as refusal:
-            raise self._error(refusal, request) from refusal.cause
-        response = None
-        try:
+        _refuse_other_library(self._hooks.library, request, "the transport")
+        with Exchange(self._limiter):
+            await self._hooks.on_request(request)
             response = await self._transport.handle_async_request(request)
-            self._hand_over(slot, request, response)
-        except BaseException as error:
-            slot._end(error)
-            if response is not None:
+            try:
+                self._hooks.hand_over(response)
+            except BaseException:
                 await response.aclose()
-            raise
-        return response
+                raise
+            return response
 
     async def aclose(self) -> None:
         """Close the inner transport. The RateLimitly client stays open."""
@@ -201,11 +188,19 @@ class AsyncTransport(_Transport):
         await self._transport.__aexit__(*error)
 
 
-def _origin(request: Any) -> Hashable:
-    return origin_of(request.url.scheme, request.url.host, request.url.port)
+def _refuse_other_library(library: Any, value: object, what: str) -> None:
+    """The other library's client would send the request, and then fail a bare assertion."""
+    if isinstance(value, library.Request | library.Client | library.AsyncClient):
+        return
+    for kind in type(value).__mro__:
+        if (theirs := kind.__module__.partition(".")[0]) in {"httpx", "httpx2"} - {
+            library.__name__
+        }:
+            raise TypeError(
+                f"{what} is for {library.__name__}, but the {kind.__name__} comes from {theirs}: "
+                f"import {what} from ratelimitly.outbound.{theirs}"
+            )
 
 
-def _timeout(request: Any) -> float | None:
-    """The `pool` timeout is the one for waiting before anything is sent."""
-    seconds: float | None = request.extensions.get("timeout", {}).get("pool")
-    return seconds
+def _type_of(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"

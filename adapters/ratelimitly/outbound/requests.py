@@ -1,10 +1,10 @@
-"""An adapter that keeps a requests session within its limits."""
+"""Keeping a requests session within its limits."""
 
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
 
 from ratelimitly_core.no_decision import OnNoDecision
 from ratelimitly_core.outbound import NotSent
@@ -13,19 +13,149 @@ from .._client.runners import run
 from .._client.sync import SyncClient
 from .._extras import needs_extra
 from .._gate.gates import Gate
-from .._gate.slots import Slot
-from ._limiter import Limits, RequestLimiter, origin_of
+from .._gate.slots import BaseSlot
+from ._limiter import ATTACHED_TWICE, Exchange, Limits, RequestLimiter
 
 with needs_extra("requests"):
     import requests
     import urllib3
     from requests.adapters import BaseAdapter, HTTPAdapter
 
-__all__ = ["Adapter"]
+    from ._urllib3_retries import limited_retries
+
+__all__ = ["Adapter", "attach"]
+
+_Session = TypeVar("_Session", bound=requests.Session)
+
+# What a reader of `iter_content` gets for each of urllib3's errors.
+_READ_ERRORS = {
+    urllib3.exceptions.ProtocolError: requests.exceptions.ChunkedEncodingError,
+    urllib3.exceptions.DecodeError: requests.exceptions.ContentDecodingError,
+    urllib3.exceptions.SSLError: requests.exceptions.SSLError,
+    urllib3.exceptions.HTTPError: requests.ConnectionError,
+}
 
 
-class Adapter(BaseAdapter):
-    """Sends each request through `adapter`, once `gate` and `limits` allow it."""
+def attach(
+    session: _Session,
+    *,
+    client: SyncClient,
+    limits: Limits | Callable[[requests.PreparedRequest], Limits],
+    on_no_decision: OnNoDecision,
+    gate: Gate | None = None,
+    max_retry_after: float = 60,
+) -> _Session:
+    """Make each request of `session` wait for a grant, and return `session`.
+
+    It keeps its proxies, TLS settings and adapters, and those that are mounted later are limited
+    too. Each redirect, and each retry under an adapter's `max_retries`, waits for its own grant.
+
+    The request's connect timeout, which is unlimited by default, bounds the wait. When that is up
+    or the gate's line is full, the request raises `ConnectTimeout`. Without a decision, `"fail"`
+    raises `ConnectionError`. Their `__cause__` is the `Denied`, `HeldBack` or `NoDecision`.
+
+    Args:
+        session: A `requests.Session`, such as an SDK's subclass of one.
+        client: A sync RateLimitly client. You close it yourself.
+        limits: Limits and guards, or a function of the `PreparedRequest` that returns them. An
+            empty list or `None` sets no limit.
+        on_no_decision: What a request does if the store doesn't answer. `"fail"` raises, `"send"`
+            sends it anyway, and `"wait"` asks again, which may charge it twice. With a closed
+            client it always fails.
+        gate: A `Gate`. A request holds a slot until its response has been read or closed, or is
+            known to be a failure.
+        max_retry_after: The longest that a response's `Retry-After` holds requests, in seconds.
+
+    Raises:
+        ValueError: `session` has been attached already.
+    """
+    if not isinstance(session, requests.Session):
+        raise TypeError(f"session must be a requests.Session, not {type(session).__name__}")
+    if isinstance(session.adapters, _LimitedAdapters):
+        raise ValueError(ATTACHED_TWICE)
+    adapters = _LimitedAdapters()
+    adapters.limiter = RequestLimiter(
+        client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
+    )
+    adapters.update(session.adapters)
+    session.adapters = adapters
+    return session
+
+
+class _LimitedAdapter(BaseAdapter):
+    def __init__(self, limiter: RequestLimiter, adapter: BaseAdapter) -> None:
+        super().__init__()
+        self._limiter = limiter
+        self._adapter = adapter
+
+    @property
+    def max_retries(self) -> Any:
+        """The inner adapter's."""
+        return self._adapter.max_retries  # type: ignore[attr-defined]
+
+    @max_retries.setter
+    def max_retries(self, retries: Any) -> None:
+        self._adapter.max_retries = retries  # type: ignore[attr-defined]
+
+    def send(
+        self,
+        request: requests.PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        verify: Any = True,
+        cert: Any = None,
+        proxies: Any = None,
+    ) -> requests.Response:
+        options = {"timeout": timeout, "verify": verify, "cert": cert, "proxies": proxies}
+        try:
+            with Exchange(self._limiter) as exchange:
+                response = self._send(exchange, request, stream=stream, **options)
+                self._hand_over(exchange, response, stream)
+                return response
+        except NotSent as refusal:
+            kind = requests.ConnectTimeout if refusal.is_timeout else requests.ConnectionError
+            raise kind(str(refusal), request=request) from refusal.cause
+
+    def close(self) -> None:
+        """Close the inner adapter. The RateLimitly client stays open."""
+        self._adapter.close()
+
+    def _send(
+        self, exchange: Exchange, request: requests.PreparedRequest, **options: Any
+    ) -> requests.Response:
+        def wait() -> None:
+            run(exchange.wait_to_send(request, _connect_timeout(options["timeout"])))
+
+        wait()
+        with limited_retries(self._adapter, exchange.will_retry, wait):
+            return self._adapter.send(request, **options)
+
+    def _hand_over(self, exchange: Exchange, response: Any, stream: bool) -> None:
+        slot = None
+        try:
+            response.connection = self  # digest authentication sends its second request there
+            if (slot := exchange.answered(response)) is None:
+                return
+            if not stream:
+                _ = response.content  # the session would read it next, outside the slot
+            if stream and isinstance(response.raw, urllib3.HTTPResponse):
+                _end_with_connection(slot, response.raw)
+            else:
+                slot._end()
+        except BaseException as error:
+            if slot is not None:
+                slot._end(error)
+            response.close()
+            raise
+
+
+class Adapter(_LimitedAdapter):
+    """`attach` as an adapter, to limit only the URLs that it is mounted on.
+
+    Args:
+        adapter: What sends each request. The default is a new `HTTPAdapter`. The other arguments
+            are those of `attach`.
+    """
 
     def __init__(
         self,
@@ -37,53 +167,26 @@ class Adapter(BaseAdapter):
         adapter: BaseAdapter | None = None,
         max_retry_after: float = 60,
     ) -> None:
-        super().__init__()
-        self._limiter = RequestLimiter(
-            client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
-        )
         if not isinstance(adapter, BaseAdapter | None):
             raise TypeError(f"adapter must be a requests adapter, not {type(adapter).__name__}")
-        self._adapter = HTTPAdapter() if adapter is None else adapter
+        limiter = RequestLimiter(
+            client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
+        )
+        super().__init__(limiter, HTTPAdapter() if adapter is None else adapter)
 
-    def send(
-        self,
-        request: requests.PreparedRequest,
-        stream: bool = False,
-        timeout: Any = None,
-        verify: Any = True,
-        cert: Any = None,
-        proxies: Any = None,
-    ) -> requests.Response:
-        url = urlsplit(request.url or "")
-        origin = origin_of(url.scheme, url.hostname, url.port)
-        try:
-            slot = run(self._limiter.wait(request, origin, _connect_timeout(timeout)))
-        except NotSent as refusal:
-            kind = requests.ConnectTimeout if refusal.is_timeout else requests.ConnectionError
-            raise kind(str(refusal), request=request) from refusal.cause
-        response: Any = None
-        try:
-            response = self._adapter.send(
-                request, stream=stream, timeout=timeout, verify=verify, cert=cert, proxies=proxies
-            )
-            response.connection = self  # digest authentication sends its second request there
-            self._limiter.answered(slot, origin, response)
-            if stream and isinstance(response.raw, urllib3.HTTPResponse):
-                _end_with_connection(slot, response.raw)
-            else:
-                _ = stream or response.content  # the session would read it next, outside the slot
-                slot._end()
-        except BaseException as error:
-            slot._end(error)
-            if response is not None:
-                response.close()
-            raise
-        sent: requests.Response = response
-        return sent
 
-    def close(self) -> None:
-        """Close the inner adapter. The RateLimitly client stays open."""
-        self._adapter.close()
+class _LimitedAdapters(OrderedDict[str, BaseAdapter]):
+    """A session's `adapters`, which limits whatever is mounted."""
+
+    limiter: RequestLimiter
+
+    def __setitem__(self, prefix: str, adapter: BaseAdapter) -> None:
+        if not (isinstance(adapter, _LimitedAdapter) and adapter._limiter is self.limiter):
+            adapter = _LimitedAdapter(self.limiter, adapter)
+        super().__setitem__(prefix, adapter)
+
+    def copy(self) -> Any:
+        return OrderedDict(self)
 
 
 def _connect_timeout(timeout: Any) -> float | None:
@@ -95,7 +198,7 @@ def _connect_timeout(timeout: Any) -> float | None:
     return timeout if isinstance(timeout, int | float) else None
 
 
-def _end_with_connection(slot: Slot, raw: urllib3.HTTPResponse) -> None:
+def _end_with_connection(slot: BaseSlot, raw: urllib3.HTTPResponse) -> None:
     """requests has no hook for the end of a body, and users need `raw` to be the real one.
 
     urllib3 releases the connection after the last byte, and while a read's error is on its way out.
@@ -112,7 +215,8 @@ def _end_with_connection(slot: Slot, raw: urllib3.HTTPResponse) -> None:
                     original()
             finally:
                 if isinstance(error, urllib3.exceptions.HTTPError):
-                    slot._leave("failed")
+                    kind = next(kind for kind in _READ_ERRORS if isinstance(error, kind))
+                    slot._end(_READ_ERRORS[kind](error))
                 else:
                     slot._end_by_closing(error)
 

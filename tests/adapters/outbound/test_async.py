@@ -1,7 +1,9 @@
-"""The async transports in virtual time."""
+"""httpx's and httpx2's async clients, in virtual time."""
 
 import asyncio
+import importlib
 import time
+from contextlib import suppress
 from email.utils import formatdate
 
 import httpx
@@ -12,20 +14,31 @@ import trio
 import ratelimitly.asyncio
 import ratelimitly.outbound.httpx
 import ratelimitly.outbound.httpx2
-from ratelimitly import Limit, TimedOut, default_request_policy
+from ratelimitly import Limit, TimedOut
 from ratelimitly.flow import AsyncGate
-from ratelimitly.local import LocalCluster
 from ratelimitly_core.testing import Partition
-from tests.adapters.outbound.test_sockets import serving
+from tests.adapters.outbound.server import serving
 from tests.adapters.test_gate import Recorder
 from tests.adapters.virtual import in_virtual_time, trio_client
 
-pytestmark = pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
 URL = "http://127.0.0.1/"
+both_ways = pytest.mark.parametrize("way", ["attach", "transport"])
+# For what the core decides, whichever library sends the request.
+once = pytest.mark.parametrize("library", [httpx], ids=["httpx"])
 
 
-def transport_of(library, **options):
-    return getattr(ratelimitly.outbound, library.__name__).AsyncTransport(**options)
+@pytest.fixture(params=[httpx, httpx2], ids=["httpx", "httpx2"])
+def library(request):
+    return request.param
+
+
+def limited(library, client, inner, way="attach", **options):
+    ours = getattr(ratelimitly.outbound, library.__name__)
+    options = {"client": client, "limits": [], "on_no_decision": "fail", **options}
+    if way == "attach":
+        return ours.attach(library.AsyncClient(transport=inner, timeout=None), **options)
+    transport = ours.AsyncTransport(transport=inner, **options)
+    return library.AsyncClient(transport=transport, timeout=None)
 
 
 def mocked(library, client, *answers, work=0, **options):
@@ -34,15 +47,17 @@ def mocked(library, client, *answers, work=0, **options):
 
     async def answer(request):
         arrivals.append(trio.current_time())
-        await trio.sleep(work)
+        await trio.sleep(work() if callable(work) else work)
         return answers.pop(0) if answers else library.Response(200)
 
-    options = {"limits": [], "on_no_decision": "fail", **options}
-    inner = library.MockTransport(answer)
-    transport = transport_of(library, client=client, transport=inner, **options)
-    return library.AsyncClient(transport=transport, timeout=None), arrivals
+    return limited(library, client, library.MockTransport(answer), **options), arrivals
 
 
+def most_within(seconds, arrivals):
+    return max(sum(first <= each < first + seconds for each in arrivals) for first in arrivals)
+
+
+@once
 @in_virtual_time
 async def test_the_wait_for_a_grant_is_no_part_of_the_latency(library):
     strategy = Recorder(most=5)
@@ -52,10 +67,12 @@ async def test_the_wait_for_a_grant_is_no_part_of_the_latency(library):
         for _ in range(3):
             nursery.start_soon(session.get, URL)
     assert arrivals == pytest.approx([0, 10, 20], abs=0.5)
-    assert strategy.latencies == pytest.approx([1000] * 3)
+    ended = zip(strategy.outcomes, strategy.latencies, strict=True)
+    assert [ms for outcome, ms in ended if outcome != "abandoned"] == pytest.approx([1000] * 3)
 
 
 @pytest.mark.parametrize(("ahead", "seconds"), [(40, 40), (9999, 45), (-5, 0)])
+@once
 @in_virtual_time
 async def test_a_date_holds_the_origin_up_to_the_cap(library, ahead, seconds):
     headers = {"Retry-After": formatdate(time.time() + ahead, usegmt=True)}
@@ -67,6 +84,7 @@ async def test_a_date_holds_the_origin_up_to_the_cap(library, ahead, seconds):
     assert arrivals[1] == pytest.approx(seconds, abs=4.5)
 
 
+@once
 @in_virtual_time
 async def test_a_hold_also_stops_those_who_were_waiting_and_they_leave_at_the_limits_pace(library):
     busy = library.Response(429, headers={"Retry-After": "35"})
@@ -77,6 +95,7 @@ async def test_a_hold_also_stops_those_who_were_waiting_and_they_leave_at_the_li
     assert arrivals == pytest.approx([0, 36, 46], abs=0.5)
 
 
+@once
 @in_virtual_time
 async def test_one_timeout_covers_the_hold_and_the_grant(library):
     busy = library.Response(429, headers={"Retry-After": "3"})
@@ -88,6 +107,7 @@ async def test_one_timeout_covers_the_hold_and_the_grant(library):
     assert 3 <= trio.current_time() < 4.1
 
 
+@once
 @in_virtual_time
 async def test_wait_outlasts_an_outage_but_not_the_timeout(library):
     async with trio_client(Partition(for_ms=3000)) as client:
@@ -100,6 +120,7 @@ async def test_wait_outlasts_an_outage_but_not_the_timeout(library):
     assert len(arrivals) == 1 and 3 <= arrivals[0] < 3.5
 
 
+@once
 @in_virtual_time
 async def test_a_timeout_shorter_than_the_round_trip_is_no_way_past_the_limit(library):
     async with trio_client(rtt_ms=10) as client:
@@ -112,8 +133,9 @@ async def test_a_timeout_shorter_than_the_round_trip_is_no_way_past_the_limit(li
     assert arrivals == []
 
 
+@both_ways
 @in_virtual_time
-async def test_a_cancelled_request_or_read_is_no_sample(library):
+async def test_a_cancelled_request_or_read_is_no_sample(library, way):
     class Endless(library.AsyncByteStream):
         async def __aiter__(self):
             yield b"first"
@@ -122,7 +144,7 @@ async def test_a_cancelled_request_or_read_is_no_sample(library):
     strategy = Recorder()
     async with trio_client() as client:
         slow = library.Response(200, stream=Endless())
-        session, _ = mocked(library, client, slow, work=1, gate=AsyncGate(strategy))
+        session, _ = mocked(library, client, slow, work=1, gate=AsyncGate(strategy), way=way)
         for seconds in (0.5, 5):
             with trio.move_on_after(seconds):
                 await session.get(URL)
@@ -163,6 +185,7 @@ async def test_a_close_that_is_cancelled_is_no_sample(library):
     assert strategy.outcomes == ["abandoned"]
 
 
+@once
 @in_virtual_time
 async def test_a_request_without_a_decision_holds_up_no_other(library):
     def limits(request):
@@ -177,9 +200,10 @@ async def test_a_request_without_a_decision_holds_up_no_other(library):
     assert len(arrivals) == 11
 
 
+@once
 @in_virtual_time
 async def test_the_origin_held_longest_ago_is_forgotten_first(library, monkeypatch):
-    monkeypatch.setattr("ratelimitly_core.outbound._MAX_HELD_ORIGINS", 2)
+    monkeypatch.setattr("ratelimitly_core.outbound._MAX_HOLDS", 2)
     answers = [library.Response(429, headers={"Retry-After": "9"}) for _ in range(4)]
     async with trio_client() as client:
         session, _ = mocked(library, client, *answers)
@@ -193,28 +217,177 @@ async def test_the_origin_held_longest_ago_is_forgotten_first(library, monkeypat
 async def test_a_client_of_the_other_library_is_refused_before_anything_is_sent(library):
     other = httpx2 if library is httpx else httpx
     async with trio_client() as client:
-        session, arrivals = mocked(library, client)
+        session, arrivals = mocked(library, client, way="transport")
         with pytest.raises(TypeError, match=f"from ratelimitly.outbound.{other.__name__}$"):
             await other.AsyncClient(transport=session._transport).get(URL)
     assert arrivals == []
 
 
-def test_on_asyncio_and_real_sockets_a_stream_holds_its_slot(library):
+@once
+@in_virtual_time
+async def test_a_host_that_is_out_of_tokens_leaves_the_slots_to_others(library):
+    def limits(request):
+        return Limit("host", "1/minute").per(request.url.port)
+
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        gate = AsyncGate(Recorder(most=2))
+        session, arrivals = mocked(library, client, work=1, limits=limits, gate=gate)
+        for _ in range(6):
+            nursery.start_soon(session.get, "http://127.0.0.1:1/")
+        await trio.sleep(5)
+        await session.get("http://127.0.0.1:2/")
+    assert arrivals == pytest.approx([0, 5, 60, 120, 180, 240, 300], abs=0.5)
+
+
+@once
+@pytest.mark.parametrize("slots", [2, 50])
+@in_virtual_time
+async def test_no_grant_waits_for_a_slot_and_none_is_wasted(library, slots):
+    def work():  # first the limit holds requests back, and then the gate does
+        return 9 - trio.current_time() if 1.5 < trio.current_time() < 9 else 0.01
+
+    daily = Limit("api", "1000/day")
+    async with trio_client() as client:
+        options = {"limits": [Limit("api", "20/s"), daily], "gate": AsyncGate(Recorder(slots))}
+        session, arrivals = mocked(library, client, work=work, **options)
+        async with trio.open_nursery() as nursery:
+            for _ in range(150):
+                nursery.start_soon(session.get, URL)
+        assert (await client.peek(daily)).limits[0].used == len(arrivals) == 150
+    assert most_within(0.99, arrivals) == 20 and arrivals[-1] < 15
+
+
+@once
+@in_virtual_time
+async def test_a_stuck_gate_holds_up_nobody_else_who_needs_its_limit(library):
+    limit = Limit("api", "2/s")
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        session, _ = mocked(library, client, work=2, limits=limit, gate=AsyncGate(Recorder()))
+        for _ in range(5):
+            nursery.start_soon(session.get, URL)
+        await trio.sleep(0.01)
+        await client.acquire(limit)
+        assert trio.current_time() < 1
+
+
+@once
+@pytest.mark.parametrize(("choice", "sent"), [("send", 5), ("wait", 5), ("fail", 0)])
+@in_virtual_time
+async def test_an_outage_behind_a_busy_gate_goes_as_told(library, choice, sent):
+    async def get():
+        with suppress(library.ConnectError):
+            await session.get(URL)
+
+    strategy = Recorder()
+    async with trio_client(Partition(for_ms=20_000)) as client, trio.open_nursery() as nursery:
+        options = {"limits": Limit("api", "9/s"), "on_no_decision": choice}
+        session, arrivals = mocked(library, client, work=1, gate=AsyncGate(strategy), **options)
+        for _ in range(5):
+            nursery.start_soon(get)
+    assert (len(arrivals), most_within(1, arrivals or [0]), strategy.in_flight) == (sent, 1, 0)
+    assert all((each >= 20) == (choice == "wait") for each in arrivals)
+
+
+def stalling(library, arrivals, *, connections, until):
+    """The library's own transport and pool, on a network whose server stalls until then."""
+    core = importlib.import_module(library.__name__.replace("httpx", "httpcore"))
+
+    class Stream(core.AsyncMockStream):
+        async def write(self, buffer, timeout=None):
+            if buffer.startswith(b"GET"):
+                arrivals.append(trio.current_time())
+
+        async def read(self, max_bytes, timeout=None):
+            await trio.sleep_until(until)
+            return b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
+
+    class Network(core.AsyncMockBackend):
+        async def connect_tcp(self, *arguments, **options):
+            return Stream([])
+
+    transport = library.AsyncHTTPTransport(verify=False)
+    transport._pool = core.AsyncConnectionPool(
+        max_connections=connections, network_backend=Network([])
+    )
+    return transport
+
+
+@both_ways
+@in_virtual_time
+async def test_grants_do_not_pile_up_behind_a_full_pool(library, way):
+    arrivals = []
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        inner = stalling(library, arrivals, connections=10, until=9.5)
+        session = limited(library, client, inner, way, limits=Limit("api", "5/s"))
+        for _ in range(40):
+            nursery.start_soon(session.get, URL)
+    assert most_within(0.99, arrivals) == 5 and len(arrivals) == 40 and arrivals[-1] < 16
+
+
+@in_virtual_time
+async def test_a_request_that_gives_up_on_the_pool_holds_up_no_other(library):
+    arrivals, strategy = [], Recorder(most=9)
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        inner = stalling(library, arrivals, connections=1, until=5)
+        options = {"limits": Limit("api", "5/s"), "gate": AsyncGate(strategy)}
+        session = limited(library, client, inner, **options)
+        nursery.start_soon(session.get, URL)
+        await trio.sleep(1)
+        with trio.move_on_after(1):
+            await session.get(URL)
+        with pytest.raises(library.PoolTimeout):
+            await session.get(URL, timeout=1)
+        await session.get(URL)
+    assert arrivals == pytest.approx([0, 5], abs=0.1) and strategy.in_flight == 0
+
+
+@both_ways
+@in_virtual_time
+async def test_a_stream_may_be_closed_while_another_task_reads_it(library, way):
+    closed = trio.Event()
+
+    class UntilClosed(library.AsyncByteStream):
+        async def __aiter__(self):
+            yield b"first"
+            await closed.wait()
+            raise library.ReadError("closed")
+
+        async def aclose(self):
+            closed.set()
+            await trio.sleep(1)
+
+    async def read():
+        with pytest.raises(library.ReadError):
+            await response.aread()
+
+    strategy = Recorder()
+    async with trio_client() as client, trio.open_nursery() as nursery:
+        answer = library.Response(200, stream=UntilClosed())
+        session, _ = mocked(library, client, answer, gate=AsyncGate(strategy), way=way)
+        response = await session.send(session.build_request("GET", URL), stream=True)
+        nursery.start_soon(read)
+        await trio.sleep(1)
+        await response.aclose()
+    assert strategy.outcomes == ["succeeded"]
+
+
+@both_ways
+def test_on_asyncio_and_real_sockets_a_stream_holds_its_slot(library, way, monkeypatch):
     strategy = Recorder()
 
     async def main():
-        async with ratelimitly.asyncio.Client(
-            cluster.environ["RATELIMITLY_AUTH_KEY"],
-            dns_server=cluster.environ["RCLIENT_DNS_SERVER"],
-            policy=default_request_policy(600),
-        ) as client:
-            options = {"limits": Limit("api", "9/s"), "on_no_decision": "fail"}
-            transport = transport_of(library, client=client, gate=AsyncGate(strategy), **options)
-            async with library.AsyncClient(transport=transport, timeout=30) as session:
-                async with session.stream("GET", server.url):
-                    assert strategy.in_flight == 1
-                return (await session.get(server.url)).text
+        inner = library.AsyncHTTPTransport(verify=False, proxy=proxy.url)
+        options = {"limits": Limit("api", "99/s"), "gate": AsyncGate(strategy)}
+        async with (
+            ratelimitly.asyncio.Client("memory://") as client,
+            limited(library, client, inner if way == "attach" else None, way, **options) as session,
+        ):
+            async with session.stream("GET", server.url):
+                assert strategy.in_flight == 1
+            return (await session.get(server.url)).text
 
-    with LocalCluster(replicas=1) as cluster, serving() as server:
+    with serving() as proxy, serving() as server:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
         assert asyncio.run(main()) == "hello"
-    assert strategy.outcomes == ["succeeded"] * 2
+    assert strategy.outcomes == ["succeeded"] * 2 and proxy.seen["GET"] == 2
