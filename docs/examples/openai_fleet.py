@@ -91,7 +91,10 @@ class MockApi(socketserver.ThreadingTCPServer):
         self.tokens_left, self.refilled = token_budget, clock()
         self.served, self.refused = [], 0  # each served call's time, reservation and true cost
         self.lock = threading.Lock()
+
+    def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
 
     def __exit__(self, *error):
         self.shutdown()
@@ -158,12 +161,12 @@ def main():
     options = parser.parse_args()
     seconds = options.windows * WINDOW_SECONDS
 
-    spawn = multiprocessing.get_context("spawn")
-    with MockApi(REQUESTS_A_SECOND, TOKEN_BUDGET, WINDOW_SECONDS) as api:
-        arguments = options.store, api.url, spawn.Barrier(PROCESSES, timeout=60), seconds
-        workers = [spawn.Process(target=work, args=arguments) for _ in range(PROCESSES)]
-        for worker in workers:
-            worker.start()
+    api = MockApi(REQUESTS_A_SECOND, TOKEN_BUDGET, WINDOW_SECONDS)
+    arguments = options.store, api.url, multiprocessing.Barrier(PROCESSES, timeout=60), seconds
+    workers = [multiprocessing.Process(target=work, args=arguments) for _ in range(PROCESSES)]
+    for worker in workers:
+        worker.start()  # before the mock's thread, as it may be a fork
+    with api:
         for worker in workers:
             worker.join()
     if any(worker.exitcode for worker in workers):
