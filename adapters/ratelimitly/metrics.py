@@ -27,6 +27,7 @@ from ._client.interceptors import InterceptedCall
 from ._client.sync import SyncClient
 from ._extras import needs_extra
 from ._version import __version__
+from .embedding import BaseCallbackClient
 from .web._metrics import OpenTelemetryWebMetrics
 
 with needs_extra("metrics", "opentelemetry"):
@@ -82,7 +83,7 @@ _LEVELS = {
 
 
 def instrument(
-    client: SyncClient | AsyncClient,
+    client: SyncClient | AsyncClient | BaseCallbackClient,
     *,
     meter_provider: MeterProvider | None = None,
     attributes: _Attributes | None = None,
@@ -105,7 +106,7 @@ def instrument(
         )
 
 
-def uninstrument(client: SyncClient | AsyncClient) -> None:
+def uninstrument(client: SyncClient | AsyncClient | BaseCallbackClient) -> None:
     """Stop recording `client`'s metrics. Nothing happens if it isn't instrumented."""
     with _lock:
         if probe := _probes.pop(client, None):

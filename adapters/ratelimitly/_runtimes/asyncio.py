@@ -59,7 +59,8 @@ class AsyncioRuntime(AsyncRuntime):
         if watcher := self._watchers.pop(sock, None):
             watcher.stop()
         elif not self._loop.is_closed():
-            self._loop.remove_reader(sock.fileno())
+            with suppress(NotImplementedError):
+                self._loop.remove_reader(sock.fileno())
 
     def set_timer(self, at_ms: float, on_due: Callback) -> None:
         if self._timer is not None:

@@ -27,8 +27,6 @@ _OUR_OWN = {
 _LEFT_OUT = {
     # Without `poll` only `select` is left, which on POSIX can't take such descriptors.
     ("threads_no_poll", "pitfall_over_1023_descriptors"),
-    # Its `unwatch` then calls the `remove_reader` that such a loop lacks.
-    ("asyncio_no_add_reader", "unwatch_accepts_a_socket_that_is_not_watched"),
 }
 # Scenarios mostly wait, so several workers can share even two cores.
 _AT_ONCE = 8

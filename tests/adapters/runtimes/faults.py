@@ -3,9 +3,11 @@
 `python -m tests.benchmarks.interrupts` runs the one with exceptions at length.
 """
 
+import gc
 import importlib
 import itertools
 import logging
+import os
 import random
 import signal
 import sys
@@ -56,6 +58,10 @@ def known_endpoints():
     found = discover_server_endpoints(new_client("blocking").dns_srv)
     assert all(isinstance(each, ServerEndpoint) for each in found)
     return found
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
 
 
 def settle(condition, pause=time.sleep):
@@ -132,6 +138,7 @@ def interrupt_at_random(runtime, count, options, seed=0, bystanders=3):
     raised, errors, seen = [], itertools.cycle(ERRORS), Counter()
     calls = itertools.cycle(CALLS.values())
     random.seed(seed)
+    gc.disable()  # Python itself swallows what is raised in a finalizer, and redis-py has some
     sys.setswitchinterval(0.0002)
     signal.signal(signal.SIGALRM, on_alarm)
     client = new_client(runtime, dns_refresh_interval_ms=50, **options)

@@ -12,6 +12,7 @@ import pytest
 from ratelimitly import ClientClosed, Denied, Limit, NoDecision, TimedOut
 from ratelimitly.asyncio import Client as AsyncClient
 from ratelimitly.blocking import Client
+from tests.adapters.conformance.runtimes import RUNTIMES
 from tests.support.programs import run_alone
 from tests.support.redis_server import PATIENT, RedisServer, free_port, wait_until
 
@@ -283,3 +284,25 @@ def fork_after_use(url):
 
 def test_a_forked_child_makes_its_own_connection(redis_url):
     assert run_alone(fork_after_use, redis_url) == "0 2\n"
+
+
+def share_a_limit(name, url):
+    from tests.adapters.conformance.runtimes import RUNTIMES
+
+    runtime = RUNTIMES[name]()
+
+    from ratelimitly import Guard, Limit
+
+    async def main():
+        limit, quick = Limit("orders", "3/hour"), Limit("quick", "1/50ms")
+        async with runtime.new_client(url) as client:
+            print(*[bool(await client.check(limit, Guard("db", 50))) for _ in range(4)])
+            assert await client.acquire(quick) and await client.acquire(quick)
+            assert await client.reset(limit) and await client.spend(limit)
+
+    runtime.run(main())
+
+
+@pytest.mark.parametrize("name", [name for name in RUNTIMES if name not in ("threads", "qt")])
+def test_every_runtime_shares_a_limit(name, redis_url):
+    assert run_alone(share_a_limit, name, redis_url) == "True True True False\n"

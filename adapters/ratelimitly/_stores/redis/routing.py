@@ -48,12 +48,14 @@ class Router:
         slot = self.slot_of(next(iter(parts))) if self.slot_of else None
         server = self._first if slot is None else self._owners[slot] or self._first
         script: tuple[bytes, object] = b"EVALSHA", self._digest
+        # As bytes, because hiredis crashes if a signal's handler raises while it formats an int.
+        count = b"%d" % len(parts)
         first_commands: list[tuple[Any, ...]] = []
         failures: dict[Server, NoDecision] = {}
         for _ in range(_MOST_TRIES):
             reply = yield (
                 server,
-                [*first_commands, (*script, len(parts), *parts, operation, *parts.values())],
+                [*first_commands, (*script, count, *parts, operation, *parts.values())],
             )
             if type(reply) is bytes:
                 return reply

@@ -34,17 +34,15 @@ class Waiters:
 
     def post(self, exchange: Exchange) -> None:
         exchange.on_end = self.exchanges.discard
-        self.exchanges.add(exchange)
-        exchange.hand_over()
+        self._send(exchange)
 
     def hand_over(self, exchange: Exchange) -> Any:
         """On a loop: returns a signal that is set at the exchange's end, or at its deadline."""
         signal = exchange.signal = self._runtime.new_signal()
         exchange.on_end = self._on_end
-        self.exchanges.add(exchange)
         if exchange.deadline_ms < self._timer_ms:
             self._set_timer(exchange.deadline_ms)
-        exchange.hand_over()
+        self._send(exchange)
         if exchange.server is None:  # it was refused at once
             self.after_batch()
         return signal
@@ -56,10 +54,17 @@ class Waiters:
             return
         latch = Latch(unpatched("_thread", "allocate_lock") if self._has_loop else None)
         exchange.signal, exchange.on_end = latch, self._wake
-        self.exchanges.add(exchange)
-        exchange.hand_over()
+        self._send(exchange)
         if not hasattr(self._marks, "is_ours"):  # a finalizer must not wait for its own thread
             latch.wait(max(0, exchange.deadline_ms - self._runtime.now_ms()) / 1000)
+
+    def _send(self, exchange: Exchange) -> None:
+        try:
+            self.exchanges.add(exchange)
+            exchange.hand_over()
+        except BaseException:  # or closing would wait for one that no thread has
+            self.exchanges.discard(exchange)
+            raise
 
     def close(self) -> None:
         for exchange in self.exchanges.copy():
