@@ -56,7 +56,7 @@ class Limit:
         bucket_id: The 16 bytes that name the bucket in the store.
 
     Raises:
-        ValueError: The name is empty, or the rate can't be read or is out of range.
+        ValueError: The rate can't be read or is out of range.
     """
 
     name: str
@@ -254,7 +254,7 @@ class Guard:
         latency_tracker_id: The 16 bytes that name the tracker in the store.
 
     Raises:
-        ValueError: The name is empty, or a number is out of range.
+        ValueError: A number is out of range.
     """
 
     name: str

@@ -39,7 +39,7 @@ class Recorder:
         outcome = "failed" if result.failed_messages else "succeeded"
         self.outcomes.append("abandoned" if result.abandoned else outcome)
         self.latencies.append(result.latency_ms(now_ms))
-        self.in_flight -= 1  # last, since the gate repeats a call that was interrupted
+        self.in_flight -= 1
 
     def should_block(self, request, now_ms):
         return self.in_flight >= self.most

@@ -14,7 +14,7 @@ from .._client.asynchronous import AsyncClient
 from .._client.sync import SyncClient
 from .._gate.gates import AsyncGate, Gate
 from ._httpx_hooks import Hooks
-from ._limiter import ATTACHED_TWICE, Exchange, Limits, RequestLimiter
+from ._limiter import ATTACHED_TWICE, HttpExchange, Limits, RequestLimiter
 
 
 def attach(http: Any, sync_hooks: Hooks, async_hooks: Hooks, *settings: Any) -> None:
@@ -49,11 +49,11 @@ class _LimitedSend:
         self._place_hooks()
         if self._hooks.is_awaited:
             return self._send_async(*arguments, **options)
-        with Exchange(self._limiter):
+        with HttpExchange(self._limiter):
             return self._send(*arguments, **options)
 
     async def _send_async(self, *arguments: Any, **options: Any) -> Any:
-        with Exchange(self._limiter):
+        with HttpExchange(self._limiter):
             return await self._send(*arguments, **options)
 
     def _place_hooks(self) -> None:
@@ -123,7 +123,7 @@ class SyncTransport(_Transport):
 
     def handle_request(self, request: Any) -> Any:
         _refuse_other_library(self._hooks.library, request, "the transport")
-        with Exchange(self._limiter):
+        with HttpExchange(self._limiter):
             self._hooks.on_request(request)
             response = self._transport.handle_request(request)
             try:
@@ -166,7 +166,7 @@ class AsyncTransport(_Transport):
 
     async def handle_async_request(self, request: Any) -> Any:
         _refuse_other_library(self._hooks.library, request, "the transport")
-        with Exchange(self._limiter):
+        with HttpExchange(self._limiter):
             await self._hooks.on_request(request)
             response = await self._transport.handle_async_request(request)
             try:

@@ -156,7 +156,7 @@ class _CustomAsker(BaseClient):
         return self._ask()
 
 
-class Exchange:
+class HttpExchange:
     """A block in which an HTTP library sends requests, one after another.
 
     The library's hooks find it in `current_exchange`. Its end frees a request that got no response.
@@ -218,7 +218,7 @@ class Exchange:
         return None
 
 
-current_exchange: ContextVar[Exchange | None] = ContextVar("ratelimitly_exchange", default=None)
+current_exchange: ContextVar[HttpExchange | None] = ContextVar("ratelimitly_exchange", default=None)
 
 
 def _recipient_of(request: Any) -> Recipient:

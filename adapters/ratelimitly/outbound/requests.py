@@ -14,7 +14,7 @@ from .._client.sync import SyncClient
 from .._extras import needs_extra
 from .._gate.gates import Gate
 from .._gate.slots import BaseSlot
-from ._limiter import ATTACHED_TWICE, Exchange, Limits, RequestLimiter
+from ._limiter import ATTACHED_TWICE, HttpExchange, Limits, RequestLimiter
 
 with needs_extra("requests"):
     import requests
@@ -108,7 +108,7 @@ class _LimitedAdapter(BaseAdapter):
     ) -> requests.Response:
         options = {"timeout": timeout, "verify": verify, "cert": cert, "proxies": proxies}
         try:
-            with Exchange(self._limiter) as exchange:
+            with HttpExchange(self._limiter) as exchange:
                 response = self._send(exchange, request, stream=stream, **options)
                 self._hand_over(exchange, response, stream)
                 return response
@@ -121,7 +121,7 @@ class _LimitedAdapter(BaseAdapter):
         self._adapter.close()
 
     def _send(
-        self, exchange: Exchange, request: requests.PreparedRequest, **options: Any
+        self, exchange: HttpExchange, request: requests.PreparedRequest, **options: Any
     ) -> requests.Response:
         def wait() -> None:
             run(exchange.wait_to_send(request, _connect_timeout(options["timeout"])))
@@ -130,7 +130,7 @@ class _LimitedAdapter(BaseAdapter):
         with limited_retries(self._adapter, exchange.will_retry, wait):
             return self._adapter.send(request, **options)
 
-    def _hand_over(self, exchange: Exchange, response: Any, stream: bool) -> None:
+    def _hand_over(self, exchange: HttpExchange, response: Any, stream: bool) -> None:
         slot = None
         try:
             response.connection = self  # digest authentication sends its second request there
