@@ -31,7 +31,7 @@ class RateLimitlyError(Exception):
 
 
 class InvalidKey(RateLimitlyError, ValueError):
-    """The API key is missing or can't be parsed."""
+    """The API key or the URL is missing, or can't be read."""
 
 
 class Denied(RateLimitlyError):
@@ -71,7 +71,7 @@ class NoDecision(RateLimitlyError):
 
 
 class SendFailed(NoDecision):
-    """The operating system refused the request for every server."""
+    """The request could not be delivered to any server, or Redis refused it."""
 
     status = _values.RCLIENT_ERR_IO
     _advice = (
@@ -118,7 +118,7 @@ class ClientClosed(NoDecision):
 
 
 class Shed(NoDecision):
-    """The client gave the request up without sending it."""
+    """The client gave the request up without sending it, or `memory://` is full."""
 
     status = _values.RCLIENT_ERR_NOMEM
     _advice = (

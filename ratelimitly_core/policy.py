@@ -15,7 +15,7 @@ __all__ = [
 
 
 class Schedule:
-    """The length of each round, in units. Subclasses override `get_gap`."""
+    """The length of each round, in units. A subclass's `get_gap` must always answer alike."""
 
     def get_gap(self, round_index: int) -> int:
         raise NotImplementedError("a Schedule subclass must define get_gap(round_index)")
@@ -75,7 +75,18 @@ class ExponentialSchedule(Schedule):
 
 @dataclass(frozen=True)
 class RequestPolicy:
-    """A first round, `replay_count` replay rounds, and a final interval that only listens."""
+    """A first round, `replay_count` replay rounds, and a final interval that only listens.
+
+    Their sum is the horizon, which must not exceed the key's `dedup_ttl_ms_max`.
+
+    Attributes:
+        unit_ms: The length of one unit.
+        replay_count: How many times a request without a reply is sent again.
+        replay_gap: Each round's length in units.
+        final_receive_units: The length of the final interval.
+        completion_delivery: Whether a decided request goes once more to the replicas that have not
+            replied, so that their counts agree with the others'.
+    """
 
     unit_ms: int
     replay_count: int

@@ -1,4 +1,4 @@
-"""Whatever is public stays supported, so every change to it must be deliberate.
+"""Whatever the reference shows stays supported, so every change to it must be deliberate.
 
 After adding to the API, run `python -m tests.test_public_names` and read the diff: it may only add.
 """
@@ -6,21 +6,17 @@ After adding to the API, run `python -m tests.test_public_names` and read the di
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_names.txt")
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 PACKAGES = ("ratelimitly_core", "ratelimitly")
 
 
 def public_modules():
-    for name in PACKAGES:
-        package = importlib.import_module(name)
-        yield package
-        for found in pkgutil.walk_packages(package.__path__, f"{name}."):
-            if "._" not in found.name:
-                module = importlib.import_module(found.name)
-                if hasattr(module, "__all__"):  # else it is plumbing, for the adapters
-                    yield module
+    names = re.findall(r"automodule:: (\S+)", REFERENCE.read_text(encoding="utf-8"))
+    return [importlib.import_module(name) for name in sorted(names)]
 
 
 def parameters_of(function):
@@ -65,6 +61,15 @@ def describe_api():
 
 def test_the_public_api_is_the_pinned_one():
     assert list(describe_api()) == PINNED.read_text().splitlines()
+
+
+def test_every_module_that_exports_names_is_in_the_reference():
+    exporting = set(PACKAGES)
+    for name in PACKAGES:
+        for found in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            if "._" not in found.name and hasattr(importlib.import_module(found.name), "__all__"):
+                exporting.add(found.name)
+    assert exporting == {module.__name__ for module in public_modules()}
 
 
 if __name__ == "__main__":

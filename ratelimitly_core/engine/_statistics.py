@@ -8,7 +8,38 @@ from ..wire._layout import DropReason
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
-    """Totals since the client was made, and then its present state."""
+    """A client's totals in this process, and its present state.
+
+    The fields on datagrams, lookups, replays and the window are 0 away from the service.
+
+    Attributes:
+        requests: Requests for a decision. Each is in one of the next six fields, or still under way.
+        granted: Requests that were granted.
+        denied: Requests that were denied.
+        timeouts: Requests that ended in `TimedOut`.
+        shed: Requests that ended in `Shed`.
+        failed: Requests that ended in another `NoDecision`.
+        cancelled: Requests whose callers were cancelled or interrupted.
+        replays: Requests sent again after a round without a reply.
+        completion_deliveries: Copies of decided requests, for replicas that had not replied.
+        reports_sent: Latency reports that left. A batch counts as one.
+        reports_failed: Reports that could not be sent.
+        datagrams_sent: Datagrams handed to the sockets.
+        send_failures: Datagrams that the sockets refused.
+        datagrams_received: Datagrams read.
+        dropped: Datagrams ignored, by reason. "late", "duplicate" and "unknown_request" are normal
+            with several replicas. "unknown_server" names one that discovery has not listed.
+            "auth_failed" and "wrong_auth_mode" were not made with this key. "incomplete_grant"
+            lacks an entry that was asked for. "malformed", "oversized" and "wrong_pdu_type" are no
+            replies at all.
+        lookups: Lookups of the servers.
+        lookup_failures: Lookups that failed.
+        port_changes: Moves to another source port.
+        in_flight: Requests that await a reply.
+        queued: Requests that wait to be sent.
+        window: How many requests may be in flight just now.
+        endpoints: Server addresses known.
+    """
 
     requests: int = 0
     granted: int = 0

@@ -63,6 +63,7 @@ class BaseClient:
 
     @property
     def auth_info(self) -> AuthKeyInfo:
+        """The parsed API key and its quotas. A store without a key has the default ones."""
         return self._session.settings.auth_info
 
     @property

@@ -14,7 +14,10 @@ from .runners import run
 
 
 class SyncClient(BaseClient):
-    """A client whose calls block. Leaving its `with` block cleanly lets calls in flight finish."""
+    """The methods of every client whose calls block. Use it to annotate any of them.
+
+    Leaving its `with` block cleanly lets calls in flight finish, and pays what fits of its debts.
+    """
 
     def _take(self, query: Query) -> Decision:
         take = self._store().take
@@ -23,9 +26,15 @@ class SyncClient(BaseClient):
     def check(
         self, *limits: Limit | Guard, label: str | None = None, timeout: float | None = None
     ) -> Decision:
-        """Ask once, for all the limits and guards or none. Raises `NoDecision` without an answer.
+        """Ask once, for all the limits and guards or none.
 
-        `timeout`, in seconds, bounds the whole call. `label` tags it in the service's metrics.
+        Args:
+            limits: Up to 39 limits, or fewer beside guards and a label. Entries for one bucket add up.
+            label: A tag for the service's own metrics. Keep its values few, and within 256 bytes.
+            timeout: Seconds that bound the whole call. The store's own deadline may come sooner.
+
+        Raises:
+            NoDecision: The store gave no answer.
         """
         return self._take(read_query(limits, label, timeout, self._session.settings.auth_info))
 
@@ -42,10 +51,17 @@ class SyncClient(BaseClient):
         timeout: float | None = None,
         on_no_decision: Literal["fail", "wait"] = "fail",
     ) -> Decision:
-        """Wait for a grant. Raises `Denied` after `timeout` seconds.
+        """Wait for a grant, in order of arrival among this client's callers.
 
-        In an outage it raises `NoDecision` at once. With `on_no_decision="wait"` it keeps its
-        place and asks again, and raises that only when its time is up or the client is closed.
+        Args:
+            timeout: Seconds to wait, or `None` for ever. 0 asks once, unless others are waiting.
+            on_no_decision: With "wait", the call keeps its place in an outage and asks again four
+                times a second. A request whose reply was lost may then be charged twice.
+
+        Raises:
+            Denied: The time is up. Its decision is the latest denial, perhaps another caller's.
+            NoDecision: There was no answer, and with "wait" the time is up or the client is closed.
+            ValueError: A cost is above its limit, so no wait can end in a grant.
         """
         return run(self._acquire(limits, label, timeout, on_no_decision))
 
@@ -59,7 +75,14 @@ class SyncClient(BaseClient):
     def settle(self, decision: Decision, /, *limits: Limit) -> bool:
         """Give a grant's true costs. The difference from the estimate is refunded or spent.
 
-        It never raises `Denied` or `NoDecision`. Returns whether the store now holds those costs.
+        Only the first settlement of a bucket counts. It never raises `Denied` or `NoDecision`.
+
+        Args:
+            decision: A grant from `check`, `acquire` or `admit`.
+            limits: Some of that grant's limits, each with its true cost.
+
+        Returns:
+            Whether the store now holds those costs. The service can't lower one.
         """
         return run(self._settle(decision, limits))
 

@@ -19,13 +19,23 @@ _SERVER_ID_SHIFT = 23
 
 
 class LocalCluster:
-    """Model r-servers on UDP sockets, which clients find by SRV lookup as they would real ones.
+    """Model servers on UDP sockets, which clients find by SRV lookup as they would real ones.
 
-    Use it in `with`, or call `start` and `close`. Without `auth_key` it makes a key of
-    `auth_type`. `record_charges` keeps every grant for `LocalReplica.charges`, without bound.
-    `dns_faults` gives the replicas names that only this DNS server knows, for
-    `LocalReplica.fail_dns` and `delay_dns`. With `port`, the replicas listen on that UDP port and
-    the ones after it.
+    Use it in `with`, or call `start` and `close`. One native thread serves the replicas and DNS,
+    which answers for any domain and forwards no query. Forked children can use a cluster, but only
+    the process that started it can control it.
+
+    Args:
+        replicas: 1 to 64 servers.
+        auth_key: The one key that it serves. The default is a new one.
+        auth_type: "aes" or "cookie", for a new key.
+        host: One address of this machine. DNS hands it to clients, so it can't be a wildcard.
+        port: The first replica's UDP port, and the others take the next ones. 0 picks free ports.
+        dns_port: The DNS server's UDP and TCP port.
+        dns_ttl_s: The TTL of its records.
+        record_charges: Keep every grant for `LocalReplica.charges`. Memory grows with each.
+        dns_faults: Allow `LocalReplica.fail_dns` and `delay_dns`. The replicas' names then end in
+            `.ratelimitly.test` and not `.localhost`, so only this DNS server knows them.
     """
 
     def __init__(
@@ -112,6 +122,7 @@ class LocalCluster:
 
     @property
     def auth_key(self) -> str:
+        """The key, for `Client(auth_key)`."""
         return self._auth_key
 
     @property

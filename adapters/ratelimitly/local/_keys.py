@@ -16,7 +16,16 @@ def new_auth_key(
     dedup_ttl_ms_max: int = 2000,
     rate_window_size_ms_max: int = 2**32 - 1,
 ) -> str:
-    """A random key that only a local cluster will accept. Lower a quota to mirror a real key."""
+    """A random key that only a local cluster will accept. Lower a quota to mirror a real key.
+
+    Args:
+        rate_buckets_max: A power of two. A request for one more bucket is denied.
+        latency_services_max: A power of two. Samples for one more tracker are dropped.
+        metrics_labels_max: A power of two. One more label is counted as "overflow".
+        latency_buffer_size_max: A power of two. A tracker keeps only this many samples.
+        dedup_ttl_ms_max: 10 to 2,000, in tens. Clients refuse a policy with a longer horizon.
+        rate_window_size_ms_max: A power of two, or 2**32 - 1. Clients refuse a longer window.
+    """
     return encode_auth_key(
         AuthKeyInfo(
             auth_type=auth_type,

@@ -142,8 +142,8 @@ class Server:
             return reply, self._give_back(connection, type(reply) is redis.ReadOnlyError)
         connection.disconnect()
         is_timeout, now = isinstance(failure, redis.TimeoutError), monotonic()
-        if is_timeout and now < deadline - _CLOCK_SLACK_SECONDS:
-            _raise_the_handlers_error(failure)
+        if now < deadline - _CLOCK_SLACK_SECONDS:
+            _raise_any_interrupt(failure)
         if not is_timeout or seconds >= self._whole_wait_seconds:  # a short wait says little
             self._note_failure(failure, started)
         return self._no_reply(failure), now
@@ -282,11 +282,11 @@ def _read_last(connection: AbstractConnection, commands: Commands) -> object:
     return reply
 
 
-def _raise_the_handlers_error(error: BaseException) -> None:
+def _raise_any_interrupt(error: BaseException) -> None:
     """redis-py takes a signal handler's `TimeoutError` for its socket's, and wraps or drops it."""
     while isinstance(error.__context__, TimeoutError) and error.__context__ is not sys.exception():
         error = error.__context__
-    if not isinstance(error, TimeoutError):
+    if isinstance(error, redis.TimeoutError):
         raise TimeoutError("a signal handler raised this during a call to Redis")
-    if error.errno is None:  # else the system gave the connection up
+    if isinstance(error, TimeoutError) and error.errno is None:  # else it is the system's
         raise error

@@ -1,0 +1,24 @@
+"""Sphinx builds the reference. The manual's other pages are read as they are."""
+
+import django
+from django.conf import settings
+
+settings.configure()  # REST framework reads its settings on import
+django.setup()
+
+project = "ratelimitly-core"
+root_doc = "reference"
+include_patterns = ["reference.md"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+default_role = "code"
+
+autoclass_content = "both"
+autodoc_default_options = {
+    "members": True,
+    "undoc-members": True,
+    "inherited-members": "object, BaseException, tuple, dict, str, Enum, RuleBasedStateMachine, "
+    "BaseTransport, AsyncBaseTransport, HTTPAdapter, AppConfig, BaseThrottle",
+    "member-order": "bysource",
+}
+napoleon_use_ivar = True
+html_theme_options = {"nosidebar": True}
