@@ -3,7 +3,8 @@
 import django
 from django.conf import settings
 
-settings.configure()  # REST framework reads its settings on import
+# The throttles read their settings when their attributes are looked at.
+settings.configure(RATELIMITLY={"ON_UNAVAILABLE": "local"})
 django.setup()
 
 project = "ratelimitly-core"
@@ -12,6 +13,7 @@ include_patterns = ["reference.md"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"
 
+autodoc_inherit_docstrings = False  # other libraries' refer to their own manuals
 autoclass_content = "both"
 autodoc_default_options = {
     "members": True,

@@ -15,7 +15,7 @@ PACKAGES = ("ratelimitly_core", "ratelimitly")
 
 
 def public_modules():
-    names = re.findall(r"automodule:: (\S+)", REFERENCE.read_text(encoding="utf-8"))
+    names = re.findall(r"(?:automodule|py:module):: (\S+)", REFERENCE.read_text(encoding="utf-8"))
     return [importlib.import_module(name) for name in sorted(names)]
 
 

@@ -28,7 +28,7 @@ class Client(OwnClient, SyncClient):
         dns_server: `host`, `host:port` or `[v6]:port`. The default is `RCLIENT_DNS_SERVER`, or else
             the system's.
         dns_refresh_interval_ms: The longest time between lookups.
-        dns_wait_ms: How long a call waits for the first lookup, which may need two answers in a row.
+        dns_wait_ms: How long a call waits for the first lookup, which may ask twice in a row.
         max_in_flight: The most requests that await a reply. Further ones queue.
         max_queued: How many requests may queue. One more ends in `Shed`.
         max_queue_ms: How long each may queue, before it ends in `Shed`.

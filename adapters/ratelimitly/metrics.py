@@ -89,22 +89,22 @@ def instrument(
     attributes: _Attributes | None = None,
     by_limit: bool = False,
 ) -> None:
-    """Record a client's metrics from now until `uninstrument`. Each name starts with `ratelimitly.`.
+    """Record a client's metrics until `uninstrument`. Each name starts with `ratelimitly.`.
 
     - `decisions` counts requests, and `decision.duration` is a histogram of their whole wait in
       seconds. Each attempt of `acquire` is one. Their `outcome` is "granted", "denied", "peek",
       "spend" or "cancelled", or names the error: "timed_out", "no_servers", "send_failed",
       "crypto_failed", "shed", "held_back" or "closed".
     - `replays`, `datagrams.sent`, `datagrams.unsent`, `datagrams.received`, `datagrams.dropped` (by
-      `reason`), `reports.sent`, `reports.failed`, `lookups.started` and `lookups.failed` are counters
-      that follow `Statistics`.
+      `reason`), `reports.sent`, `reports.failed`, `lookups.started` and `lookups.failed` are
+      counters that follow `Statistics`.
     - `requests.in_flight`, `requests.queued`, `window` and `endpoints` are up-down counters.
 
     Args:
         client: With a flow-control wrapper, give only the wrapper, or requests count twice.
         meter_provider: The default is the global one, which may be set later.
         attributes: They go on every data point. Clients with the same ones are added together.
-        by_limit: Also count `limit.decisions`, once for each limit name in a request, by `limit` and
+        by_limit: Also count `limit.decisions`, once for each name in a request, by `limit` and
             `outcome`. In a denial, the limits that had room count as "denied_by_other". The first
             256 names are kept, cut to 200 characters, and later ones count as "(other)".
     """

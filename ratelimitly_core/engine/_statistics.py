@@ -13,7 +13,7 @@ class Statistics:
     The fields on datagrams, lookups, replays and the window are 0 away from the service.
 
     Attributes:
-        requests: Requests for a decision. Each is in one of the next six fields, or still under way.
+        requests: Requests for a decision. Each is in one of the next six fields, or under way.
         granted: Requests that were granted.
         denied: Requests that were denied.
         timeouts: Requests that ended in `TimedOut`.

@@ -29,7 +29,7 @@ class SyncClient(BaseClient):
         """Ask once, for all the limits and guards or none.
 
         Args:
-            limits: Up to 39 limits, or fewer beside guards and a label. Entries for one bucket add up.
+            limits: Up to 39, or fewer with guards or a label. Entries for one bucket add up.
             label: A tag for the service's own metrics. Keep its values few, and within 256 bytes.
             timeout: Seconds that bound the whole call. The store's own deadline may come sooner.
 

@@ -127,7 +127,7 @@ class LocalCluster:
 
     @property
     def dns_server(self) -> str:
-        """`host:port`, as `Client(dns_server=)` and `RCLIENT_DNS_SERVER` take it."""
+        """The host and port, as `Client(dns_server=)` and `RCLIENT_DNS_SERVER` take it."""
         self._require_started()
         host = self._site.host
         return f"[{host}]:{self._dns_port}" if ":" in host else f"{host}:{self._dns_port}"
@@ -145,7 +145,7 @@ class LocalCluster:
 
     @property
     def endpoints(self) -> list[ServerEndpoint]:
-        """What a lookup finds now, oldest first: `resolver=lambda _: cluster.endpoints`."""
+        """What a lookup finds now, oldest first. A `resolver` that returns it skips DNS."""
         return [replica.endpoint for replica in self.replicas if replica._listed]
 
     def __repr__(self) -> str:

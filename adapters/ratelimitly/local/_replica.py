@@ -88,7 +88,7 @@ class LocalReplica:
         self._model.keep_port = not advise
 
     def fail_dns(self, failure: DnsFailure | None = "timeout") -> None:
-        """Answer the queries for its address with "timeout", "servfail" or "nxdomain". `None` ends that.
+        """Fail its address lookups with "timeout", "servfail" or "nxdomain". `None` ends that.
 
         SRV answers still name the replica. It needs `LocalCluster(dns_faults=True)`.
         """
