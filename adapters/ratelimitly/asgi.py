@@ -7,7 +7,7 @@ from typing import Any
 from ratelimitly_core.web.request import ROOT_PATH_KEY
 
 from ._client.asynchronous import AsyncClient
-from .web._asgi import App, Lifespan, refuse, watched
+from .web._asgi import App, Lifespan, ResponseWatch, refuse
 from .web._judge import AsyncJudge
 from .web._middleware import Middleware
 
@@ -28,20 +28,14 @@ class RateLimitMiddleware(Middleware[App, AsyncClient, AsyncJudge]):
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] not in ("http", "websocket"):
             if scope["type"] == "lifespan":
-                return await Lifespan(self._client, receive, send).run(self.app, scope)
+                return await Lifespan(self._judge._client, receive, send).run(self.app, scope)
             return await self.app(scope, receive, send)
         if self._own_root_path:
             scope[ROOT_PATH_KEY] = self._own_root_path
         verdict = await self._judge.decide(scope, self._limits)
         if verdict.refusal is not None:
             return await refuse(verdict.refusal, scope, receive, send)
-        if not (self._has_headers or verdict.is_timing):
-            return await self.app(scope, receive, send)
-        try:
-            return await self.app(scope, receive, watched(send, self._judge, [verdict]))
-        finally:
-            if verdict.is_timing:
-                await self._judge.finish(verdict)
+        return await ResponseWatch(self._judge, send, [verdict]).run(self.app, scope, receive)
 
     @cached_property
     def _own_root_path(self) -> str:

@@ -25,7 +25,7 @@ class RateLimitMiddleware(Middleware[WSGIApplication, SyncClient, Judge]):
             headers, content = render(verdict.refusal, environ["REQUEST_METHOD"])
             start_response(status_line(verdict.refusal), headers)
             return [content]
-        if not (self._has_headers or verdict.is_timing):
+        if not (verdict._styles or verdict._is_unfinished):
             return self.app(environ, start_response)
         watch = _Watch(self._judge, verdict, start_response)
         try:
@@ -45,12 +45,13 @@ class _Watch:
         self._judge = judge
         self._verdict = verdict
         self._start_response = start_response
-        self._status = 500
+        self._status: int | None = None
 
     def start_response(
         self, status: str, headers: Headers, exc_info: Any = None
     ) -> Callable[..., object]:
         self._status = int(status[:3])
+        self._judge._settle(self._verdict, self._status)
         headers = [*headers, *self._verdict.headers(name for name, _ in headers).items()]
         write = self._start_response(status, headers, exc_info)
 
@@ -62,8 +63,7 @@ class _Watch:
         return watched_write
 
     def stop_timing(self, *, failed: bool = False) -> None:
-        if self._verdict.is_timing:
-            self._judge.finish(self._verdict, 500 if failed else self._status)
+        self._verdict._stop_timing(None if failed else self._status)
 
 
 def _is_complete(body: Iterable[bytes], environ: WSGIEnvironment) -> bool:

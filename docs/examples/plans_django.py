@@ -1,6 +1,6 @@
-"""Plans on Django, in one file. With the variables that `ratelimitly serve` prints, run:
+"""Plans on Django, in one file. Run:
 
-gunicorn --workers 4 --threads 4 plans_django:application
+RATELIMITLY_AUTH_KEY=redis://localhost gunicorn --workers 4 --threads 4 plans_django:application
 """
 
 import os

@@ -1,6 +1,6 @@
-"""Plans on FastAPI. With the variables that `ratelimitly serve` prints, run:
+"""Plans on FastAPI. Run:
 
-uvicorn --workers 4 plans_fastapi:app
+RATELIMITLY_AUTH_KEY=redis://localhost uvicorn --workers 4 plans_fastapi:app
 """
 
 import os

@@ -1,6 +1,6 @@
-"""Plans on Flask. With the variables that `ratelimitly serve` prints, run:
+"""Plans on Flask. Run:
 
-gunicorn --workers 4 --threads 4 'plans_flask:create_app()'
+RATELIMITLY_AUTH_KEY=redis://localhost gunicorn --workers 4 --threads 4 'plans_flask:create_app()'
 """
 
 import os
@@ -26,8 +26,8 @@ def sign_in():
 
 
 @account.get("/orders")
-@limiter.limit(lambda: PLANS[USERS[g.user]], key=lambda: g.user)
-def orders():
+@limiter.limit(lambda: PLANS[USERS[g.user]], key=lambda: g.user, override_defaults=False)
+def orders():  # the default still applies, and so counts failed sign-ins by address
     return []
 
 

@@ -1,6 +1,6 @@
-"""Plans on REST framework, in one file. With the variables that `ratelimitly serve` prints, run:
+"""Plans on REST framework, in one file. Run:
 
-gunicorn --workers 4 --threads 4 plans_rest_framework:application
+RATELIMITLY_AUTH_KEY=redis://localhost gunicorn --workers 4 plans_rest_framework:application
 """
 
 # ruff: noqa: E402

@@ -1,24 +1,35 @@
 """What a request is held to."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..limits import Guard, Limit
+
+ChargeIf = Callable[[int], object]
 
 _LONGEST_LABEL_BYTES = 128
 
 
 @dataclass(frozen=True, init=False)
 class Check:
-    """The limits and guards for one request, and its label in the service's metrics.
+    """The limits and guards for one request, with their options.
 
-    A label is cut to 128 bytes of UTF-8, so one made from a request can't fail the check.
+    Args:
+        limits: They are granted and charged together, or not at all.
+        label: Names the request in the log and in the service's metrics. It is cut to 128 bytes
+            of UTF-8, so one made from a request can't fail the check.
+        charge_if: A function of the response's status. The tokens are taken before the work, and
+            given back unless it returns true. The service can't do that.
     """
 
     limits: tuple[Limit | Guard, ...]
     label: str | None
+    charge_if: ChargeIf | None
 
-    def __init__(self, *limits: Limit | Guard, label: str | None = None) -> None:
+    def __init__(
+        self, *limits: Limit | Guard, label: str | None = None, charge_if: ChargeIf | None = None
+    ) -> None:
         for item in limits:
             if not isinstance(item, (Limit, Guard)):
                 raise TypeError(
@@ -28,7 +39,9 @@ class Check:
             label = label.encode(errors="replace")[:_LONGEST_LABEL_BYTES].decode(errors="ignore")
         elif label is not None:
             raise TypeError(f"label must be a str, not {type(label).__name__}")
-        self.__dict__.update(limits=limits, label=label)
+        if charge_if is not None:
+            require_charge_if(charge_if)
+        self.__dict__.update(limits=limits, label=label, charge_if=charge_if)
 
 
 Limits = Check | Limit | Guard | Sequence[Limit | Guard]
@@ -49,3 +62,10 @@ def as_check(limits: object) -> Check:
 
 def is_exempt(chosen: object) -> bool:
     return isinstance(chosen, str) and chosen == "exempt"
+
+
+def require_charge_if(charge_if: object) -> None:
+    if charge_if is not None and (
+        not callable(charge_if) or inspect.iscoroutinefunction(charge_if)
+    ):
+        raise TypeError("charge_if must be a plain function, like `lambda status: status == 401`")

@@ -1,27 +1,31 @@
 """From a request's limits to a pass or a refusal, written once for sync and async judges."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import isawaitable, iscoroutine
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
-from ..arguments import split
 from ..checks import BadLimit, RequestTooLarge
 from ..decision import Decision
-from ..errors import ClientClosed, NoDecision
-from ..ledger import Ledger, samples_for_work
+from ..errors import NoDecision
 from ..limits import Guard, Limit
-from ..steps import SectionLock, Steps
-from .check import Limits, as_check, is_exempt
+from ..steps import Steps
+from .check import ChargeIf, Limits, as_check, is_exempt
+from .outages import OutageLog
 from .request import DECISION_KEY, Request, quoted
-from .response import ResetHeaders, Response, plain_response, refusal_of, response_for
-from .verdict import Outcome, TimedDecision, Verdict, longest_wait_ms
+from .response import Response, plain_response, refusal_of, response_for
+from .rules import Question, call
+from .stand_in import StandIn
+from .verdict import HeaderStyles, Outcome, RequestDecision, Verdict, enforced, longest_wait_ms
 
-NO_LOOP = "a sync client has no event loop: its callbacks must be plain functions"
-_DECISIONS_KEY = "ratelimitly.decisions"
-_MOST_DECISIONS = 8
+DECISIONS_KEY = "ratelimitly.decisions"
+NO_REFUNDS = (
+    "charge_if needs a store that can give tokens back, and the RateLimitly service can't: use "
+    "Redis for this limit, or charge every request"
+)
+# A WebSocket's scope may be judged for each of its messages.
+_MOST_DECISIONS = 16
 
 _Value = TypeVar("_Value")
 Choice = Literal["allow", "deny", "local"]
@@ -37,169 +41,232 @@ class Judging:
     """One judge's settings, its counts and its stand-in, and the world that it is given."""
 
     on_unavailable: OnUnavailable
-    rate_headers: bool
-    reset_headers: Sequence[ResetHeaders]
+    styles: HeaderStyles | None
     respond: Respond | None
     shadow: bool
+    exempt_when: Callable[[Request], object] | None
+    charge_if: ChargeIf | None
     on_verdict: Callable[[Verdict], object] | None
+    enabled: bool = True
 
+    client: Any
+    is_async: bool
+    can_refund: bool
     check: Callable[[Sequence[Limit | Guard], str | None], Any]
-    report: Callable[[Sequence[Guard], float, bool], None]
     now_ms: Callable[[], float]
-    unix_ms: Callable[[], float]
-    log: Callable[[str, str], None]
-    lock: SectionLock
-
-    stand_in: Ledger
-    """It decides for "local", and so also records what the store grants."""
+    warn: Callable[[str, str], None]
+    inform: Callable[[str], None]
+    stand_in: StandIn
+    outages: OutageLog
 
     counts: Counter[str] = field(default_factory=Counter)
 
-    def decide(self, raw: Raw, limits: Limits | ChooseLimits) -> Steps[Verdict]:
+    def decide(
+        self,
+        verdict: Verdict,
+        limits: Limits | ChooseLimits | Question,
+        stack: Sequence[Verdict] = (),
+    ) -> Steps[Verdict]:
+        """`stack` has the earlier verdicts whose tokens a refusal would give back."""
+        request = verdict.request
+        items: Sequence[Limit | Guard]
+        conditions: Mapping[bytes, ChargeIf]
         try:
-            chosen = (yield from _call(limits, Request(raw))) if callable(limits) else limits
-            check = None if is_exempt(chosen) else as_check(chosen)
+            if not self.enabled or (
+                self.exempt_when and (yield from call(self.exempt_when, request))
+            ):
+                return self._announce(self._count(verdict, "exempt"))
+            if isinstance(limits, Question):
+                items = yield from limits.collect()
+                label, conditions, is_free = limits.label, limits.conditions, not items
+            else:
+                chosen = (yield from call(limits, request)) if callable(limits) else limits
+                check = as_check(() if (is_free := is_exempt(chosen)) else chosen)
+                items, label = check.limits, check.label
+                conditions = _for_each(items, check.charge_if or self.charge_if)
+                verdict.route = verdict.route or label
         except (ValueError, OverflowError) as error:
-            return (yield from self.refuse_invalid(Request(raw), error))
-        if check is None:
-            return self._announce(self._start("exempt"))
+            return (yield from self.refuse_invalid(verdict, error))
+        if is_free:
+            return self._announce(self._count(verdict, "exempt"))
+        if conditions and not self.can_refund:
+            raise ValueError(NO_REFUNDS)
 
         try:
-            decision: Decision = yield partial(self.check, check.limits, check.label)
+            decision: Decision = yield partial(self.check, items, label)
         except NoDecision as error:
-            return (yield from self._do_without_store(raw, check.limits, error))
+            if (local := (yield from self._do_without_store(verdict, items, error))) is None:
+                return verdict
+            own = local
         except RequestTooLarge as error:
-            if not callable(limits):  # only a request that picks its own limits can be to blame
-                raise
-            return (yield from self.refuse_invalid(Request(raw), error))
-        verdict = self._start("granted" if decision else "denied")
-        if decision and self.on_unavailable not in ("allow", "deny"):
-            self._use_stand_in(self.stand_in.charge, decision._limits)
-        return (yield from self._follow(raw, verdict, decision, self.report))
+            if not (callable(limits) or isinstance(limits, Question)):
+                raise  # only a request that picks its own limits can be to blame
+            return (yield from self.refuse_invalid(verdict, error))
+        else:
+            own = RequestDecision(decision, self.now_ms(), self)
+            self._count(verdict, "granted" if decision else "denied")
+            if self.outages.is_ongoing and items:
+                self.outages.end(own.decided_ms)
+            if self.on_unavailable not in ("allow", "deny") and decision:
+                self.stand_in.charge(decision._limits, own.decided_ms)
 
-    def refuse_invalid(self, request: Request, error: ValueError | OverflowError) -> Steps[Verdict]:
+        decisions = self._keep(verdict, own)
+        if not own.decision:
+            return (yield from self._deny(verdict, own.decision, decisions, stack))
+        own.conditions = conditions
+        if guards := own.decision._guards:
+            report = self.stand_in.report if own.is_local else self.client._report_work
+            verdict._report = lambda failed: report(guards, self.now_ms() - own.decided_ms, failed)
+        return self._announce(verdict)
+
+    def refuse_invalid(self, verdict: Verdict, error: ValueError | OverflowError) -> Steps[Verdict]:
         """For an error that came from the request, as that of `cost(int(header))` does."""
         if isinstance(error, BadLimit):
             raise error
-        self.log("invalid", f"limits() failed for {request!r}: {quoted(repr(error))}")
-        verdict = self._start("invalid")
-        return (yield from self._refuse(request, verdict, error, plain_response(400, {})))
+        self._count(verdict, "invalid")
+        if not self.shadow:
+            self.warn("invalid", f"no limits for {_describe(verdict)}: {type(error).__name__}")
+        return (yield from self._refuse(verdict, error, plain_response(400, {})))
 
-    def _follow(
-        self,
-        raw: Raw,
-        verdict: Verdict,
-        decision: Decision,
-        report: Callable[[Sequence[Guard], float, bool], None],
-    ) -> Steps[Verdict]:
+    def settle(self, own: RequestDecision, status: int | None) -> Steps[bool]:
+        """Do the resets and, given a status, the refunds. Returns whether the store did a reset."""
+        resets, own.to_reset = own.to_reset, ()
+        refunds: list[Limit] = []
+        if status is not None and own.conditions:
+            conditions, own.conditions = own.conditions, {}
+            free = {
+                key for key, charge_if in conditions.items() if self._is_free(charge_if, status)
+            }
+            refunds = [each for each in own.decision._limits if each.bucket_id in free]
+        if refunds := [each for each in refunds if each not in resets]:
+            self.stand_in.refund(refunds, own.decided_ms)
+            nothing = [each.cost(0) for each in refunds]
+            if own.is_local or (yield partial(self.client.settle, own.decision, *nothing)):
+                own.refunded = refunds
+        if not resets:
+            return False
+        own.conditions = {
+            key: charge_if
+            for key, charge_if in own.conditions.items()
+            if all(key != each.bucket_id for each in resets)
+        }
+        self.stand_in.reset(resets)
+        return bool((yield partial(self.client.reset, *resets)))
+
+    def _is_free(self, charge_if: ChargeIf, status: int) -> bool:
+        try:
+            return not charge_if(status)
+        except Exception as error:  # the work is done, and its response must go out
+            self.warn("charge_if", f"charge_if() failed, so it charges: {type(error).__name__}")
+            return False
+
+    def _keep(self, verdict: Verdict, own: RequestDecision) -> list[RequestDecision]:
         """Put a decision where the application and the request's other judges find it."""
-        raw[DECISION_KEY] = verdict.decision = decision
-        now_ms = self.now_ms()
-        decisions: list[TimedDecision] = [] if self.shadow else raw.setdefault(_DECISIONS_KEY, [])
-        decisions.append(TimedDecision(decision, now_ms, self.now_ms))
+        raw = verdict.request.raw
+        raw[DECISION_KEY] = verdict.decision = own.decision
+        decisions: list[RequestDecision] = raw.setdefault(DECISIONS_KEY, [])
+        decisions.append(own)
         del decisions[:-_MOST_DECISIONS]
-        if (self.rate_headers or self.reset_headers) and not self.shadow:
-            verdict._decisions, verdict._unix_ms = decisions, self.unix_ms
-            verdict._rate_headers, verdict._reset_headers = self.rate_headers, self.reset_headers
-        if not decision:
-            response = refusal_of(decision, longest_wait_ms(decisions), verdict.headers())
-            return (yield from self._refuse(Request(raw), verdict, decision, response))
-        if guards := decision._guards:
-            verdict._report = lambda failed: report(guards, self.now_ms() - now_ms, failed)
-        return self._announce(verdict)
+        verdict._own, verdict._decisions, verdict._styles = own, decisions, self.styles
+        return decisions
+
+    def _deny(
+        self,
+        verdict: Verdict,
+        denial: Decision,
+        decisions: list[RequestDecision],
+        stack: Sequence[Verdict],
+    ) -> Steps[Verdict]:
+        returning = [each._own for each in stack if each.decision and self.can_refund]
+        standing = [each for each in enforced(decisions) if each not in returning]
+        wait_ms = longest_wait_ms(standing)
+        headers = self.styles.describe(enforced(decisions), wait_ms) if self.styles else {}
+        return self._refuse(verdict, denial, refusal_of(denial, wait_ms, headers))
 
     def _do_without_store(
-        self, raw: Raw, items: Sequence[Limit | Guard], error: NoDecision
-    ) -> Steps[Verdict]:
-        request, verdict = Request(raw), self._start("unavailable")
-        if isinstance(error, ClientClosed):  # the one cause that the client doesn't log
-            self.log("closed", f"on_unavailable decides every request, as {error}")
+        self, verdict: Verdict, items: Sequence[Limit | Guard], error: NoDecision
+    ) -> Steps[RequestDecision | None]:
+        """The stand-in's decision, or else `None` and a verdict that is complete."""
+        self._count(verdict, "unavailable")
+        self.outages.begin(error, self.now_ms())
         choice: object = self.on_unavailable
         if callable(self.on_unavailable):
-            choice = yield from _call(self.on_unavailable, request, error)
+            choice = yield from call(self.on_unavailable, verdict.request, error)
         if isinstance(choice, Response):
             verdict.fallback, verdict._is_custom = "response", True
-            return (yield from self._refuse(request, verdict, error, choice))
+            yield from self._refuse(verdict, error, choice)
+            return None
         if choice not in get_args(Choice):
             raise TypeError("on_unavailable() must return 'allow', 'deny', 'local' or a Response")
-        verdict.fallback = str(choice)
+        verdict.fallback, now_ms = str(choice), self.now_ms()
+        if choice == "local" and (decision := self.stand_in.take(items, now_ms)) is not None:
+            own = RequestDecision(decision, now_ms, self)
+            own.is_local = True
+            return own
         if choice == "allow":
-            return self._announce(verdict)
-        if choice == "local" and (decision := self._decide_locally(items)) is not None:
-            return (yield from self._follow(raw, verdict, decision, self._report_locally))
-        return (yield from self._refuse(request, verdict, error, response_for(error)))
-
-    def _decide_locally(self, items: Sequence[Limit | Guard]) -> Decision | None:
-        decision: Decision | None = self._use_stand_in(self.stand_in.take, *split(items))
-        return decision
-
-    def _report_locally(self, guards: Sequence[Guard], latency_ms: float, failed: bool) -> None:
-        samples = samples_for_work(guards, latency_ms, failed=failed)
-        self._use_stand_in(self.stand_in.report, samples)
-
-    def _use_stand_in(self, method: Callable[..., Any], *arguments: object) -> Any:
-        """The method's answer, or `None` for a request that has interrupted a critical section."""
-        stand_in, now_ms = self.stand_in, self.now_ms()
-
-        def step() -> tuple[Any, bool]:
-            evictions = stand_in.evictions
-            stand_in.expire(now_ms=now_ms)
-            return method(*arguments, now_ms=now_ms), stand_in.evictions > evictions
-
-        try:
-            answer, has_evicted = self.lock.run(step)
-        except NoDecision:
-            return None
-        if has_evicted:
-            self.log(
-                "evicted",
-                "the 'local' stand-in is full, and has forgotten a live bucket. In an outage its "
-                "caller would start afresh: raise max_local_buckets",
-            )
-        return answer
+            self._announce(verdict)
+        else:
+            yield from self._refuse(verdict, error, response_for(error))
+        return None
 
     def _refuse(
-        self, request: Request, verdict: Verdict, cause: Decision | Exception, response: Response
+        self, verdict: Verdict, cause: Decision | Exception, response: Response
     ) -> Steps[Verdict]:
+        # Paths, keys and the texts of errors stay out of the log: they can hold secrets.
+        why = type(cause).__name__
+        if isinstance(cause, Decision):
+            why = ", ".join(map(_describe_limit, cause.denied_by)) or "the server"
         if self.shadow:
-            self._count("would_refuse")
+            self.counts["would_refuse"] += 1
             verdict.would_refuse = True
-            why = quoted(repr(cause) if isinstance(cause, Decision) else type(cause).__name__)
-            self.log("shadow", f"shadow mode: {request!r} would get {response.status}: {why}")
+            self.warn(
+                "shadow", f"shadow mode: {_describe(verdict)} would get {response.status}: {why}"
+            )
             return self._announce(verdict)
-        self._count("refused")
+        self.counts["refused"] += 1
         if self.respond is not None:
             verdict._is_custom = True
-            response = yield from _call(self.respond, request, cause, response)
+            response = yield from call(self.respond, verdict.request, cause, response)
             if not isinstance(response, Response):
                 raise TypeError(
                     "respond() must return a ratelimitly.web.Response, not "
                     f"{type(response).__module__}.{type(response).__name__}"
                 )
         verdict.refusal = response
+        self.inform(f"refused {_describe(verdict)} with {response.status}: {why}")
         return self._announce(verdict)
 
-    def _start(self, outcome: Outcome) -> Verdict:
-        self._count(outcome)
-        return Verdict(outcome)
-
-    def _count(self, name: str) -> None:
-        self.lock.soon(self.counts.update, (name,))
+    def _count(self, verdict: Verdict, outcome: Outcome) -> Verdict:
+        verdict.outcome = outcome
+        self.counts[outcome] += 1
+        return verdict
 
     def _announce(self, verdict: Verdict) -> Verdict:
         if self.on_verdict is not None:
             try:
                 self.on_verdict(verdict)
             except Exception as error:
-                self.log("on_verdict", f"on_verdict() failed: {quoted(repr(error))}")
+                self.warn("on_verdict", f"on_verdict() failed: {type(error).__name__}")
         return verdict
 
 
-def _call(callback: Callable[..., Any], *arguments: object) -> Steps[Any]:
-    """One of the user's callbacks. Only an async runner awaits what it returns."""
-    result = yield partial(callback, *arguments)
-    if isawaitable(result):
-        if iscoroutine(result):
-            result.close()
-        raise TypeError(NO_LOOP)
-    return result
+def give_back(verdicts: Iterable[Verdict]) -> None:
+    """A limit of their stack has refused the request, so these are refunded when they finish."""
+    for verdict in verdicts:
+        if verdict._own is not None:
+            verdict._own.give_back()
+
+
+def _for_each(items: Iterable[Limit | Guard], charge_if: ChargeIf | None) -> Mapping[bytes, Any]:
+    if charge_if is None:
+        return {}
+    return {each.bucket_id: charge_if for each in items if isinstance(each, Limit)}
+
+
+def _describe(verdict: Verdict) -> str:
+    return f"a request for {quoted(verdict.route)}" if verdict.route else "a request"
+
+
+def _describe_limit(item: Limit | Guard) -> str:
+    kind = item.rate if isinstance(item, Limit) else "the guard"
+    return f"{kind} of {quoted(item.name)}"

@@ -14,13 +14,27 @@ ROOT_PATH_KEY = "ratelimitly.root_path"
 _LONGEST_QUOTED_TEXT = 200
 
 
+class HeaderNames:
+    """Some headers' names as each protocol spells them, for a lookup on every request."""
+
+    def __init__(self, *names: str) -> None:
+        self.asgi = {name.lower().encode() for name in names}
+        self.wsgi = [f"HTTP_{name.upper().replace('-', '_')}" for name in names]
+
+
 class Request:
-    """The head of a request. `raw` is its ASGI scope or its WSGI environ."""
+    """The head of a request, which reads the same under ASGI and WSGI.
 
-    __slots__ = ("_is_wsgi", "raw")
+    Attributes:
+        raw: Its ASGI scope or its WSGI environ.
+        native: The framework's own request object in an integration, or else `None`.
+    """
 
-    def __init__(self, raw: Mapping[str, Any]) -> None:
-        self.raw = _require_raw(raw)
+    __slots__ = ("_is_wsgi", "native", "raw")
+
+    def __init__(self, raw: Mapping[str, Any], native: Any = None) -> None:
+        self.raw: Any = require_raw(raw)
+        self.native = native
         self._is_wsgi = "REQUEST_METHOD" in raw
 
     @property
@@ -68,6 +82,13 @@ class Request:
         lines = self._header_lines(name)
         return ",".join(lines) if lines else None
 
+    def _values_of(self, names: HeaderNames) -> list[str]:
+        raw = self.raw
+        if self._is_wsgi:
+            return [raw[key] for key in names.wsgi if key in raw]
+        headers = raw.get("headers", ())
+        return [value.decode("latin-1") for key, value in headers if key in names.asgi]
+
     def _header_lines(self, name: str) -> list[str]:
         if not self._is_wsgi:
             wanted = name.lower().encode("latin-1")
@@ -89,7 +110,7 @@ def decision_of(raw: Mapping[str, Any]) -> Decision | None:
 
     It is `None` for an exempt request, and for one that was let through without a decision.
     """
-    return _require_raw(raw).get(DECISION_KEY)
+    return require_raw(raw).get(DECISION_KEY)
 
 
 def quoted(text: str) -> str:
@@ -97,7 +118,7 @@ def quoted(text: str) -> str:
     return ascii(text[:_LONGEST_QUOTED_TEXT])
 
 
-def _require_raw(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+def require_raw(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(raw, (dict, Mapping)) or not ("REQUEST_METHOD" in raw or "type" in raw):
         raise TypeError(
             "expected an ASGI scope or a WSGI environ, such as request.scope or request.environ, "

@@ -2,10 +2,11 @@
 
 import re
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from http import HTTPStatus
 from math import ceil
+from typing import NamedTuple
 from urllib.parse import quote
 
 from ..checks import require_int, text_or_bytes
@@ -24,7 +25,11 @@ _STATUSES_WITHOUT_BODY = (204, 304)
 class Response:
     """What is sent in place of the application's response.
 
-    Control and non-ASCII characters in header values are percent-encoded.
+    Attributes:
+        status: From 200 to 599.
+        body: Text is sent as UTF-8.
+        headers: Control and non-ASCII characters in their values are percent-encoded.
+        content_type: Used unless `headers` has one.
     """
 
     status: int
@@ -73,10 +78,10 @@ def refusal_of(denial: Decision, wait_ms: float | None, headers: Mapping[str, st
 def rate_limit_headers(decision: Decision) -> dict[str, str]:
     """`X-RateLimit-Limit` and `-Remaining`, of a limit that denied or else of the emptiest."""
     outcomes = decision.limits
-    return count_headers(min(outcomes, key=tightness)) if outcomes else {}
+    return count_headers(min(outcomes, key=room_left)) if outcomes else {}
 
 
-def tightness(outcome: LimitOutcome) -> tuple[bool, int, int]:
+def room_left(outcome: LimitOutcome) -> tuple[bool, int, int]:
     """Least for the tightest limit: one that denied, then the emptiest, then the slowest."""
     return outcome.passed, outcome.remaining, -outcome.limit.window_size_ms
 
@@ -88,21 +93,35 @@ def count_headers(outcome: LimitOutcome) -> dict[str, str]:
     }
 
 
-def _x_ratelimit_headers(outcome: LimitOutcome, reset_ms: float, unix_ms: float) -> dict[str, str]:
-    return {**count_headers(outcome), "X-RateLimit-Reset": str(ceil((unix_ms + reset_ms) / 1000))}
+class RateStatus(NamedTuple):
+    """What the reset headers are made from."""
+
+    tightest: LimitOutcome
+    outcomes: Sequence[LimitOutcome]
+    reset_ms: float
+    unix_ms: float
 
 
-def _draft_8_headers(outcome: LimitOutcome, reset_ms: float, unix_ms: float) -> dict[str, str]:
-    limit = outcome.limit
-    policy = f'"{limit.rate}"'  # and not the limit's name, which is the application's own affair
-    seconds, fraction = divmod(limit.window_size_ms, 1000)
+def _x_ratelimit_headers(status: RateStatus) -> dict[str, str]:
+    reset = ceil((status.unix_ms + status.reset_ms) / 1000)
+    return {**count_headers(status.tightest), "X-RateLimit-Reset": str(reset)}
+
+
+def _draft_8_headers(status: RateStatus) -> dict[str, str]:
+    """A policy is named by its rate, as a limit's name is the application's own affair."""
+    policies = {}
+    for limit in (outcome.limit for outcome in status.outcomes):
+        seconds, fraction = divmod(limit.window_size_ms, 1000)
+        window = "" if fraction else f";w={seconds}"
+        policies[limit.rate] = f'"{limit.rate}";q={limit.capacity}{window}'
+    tightest, reset = status.tightest, ceil(status.reset_ms / 1000)
     return {
-        "RateLimit-Policy": f"{policy};q={limit.capacity}" + ("" if fraction else f";w={seconds}"),
-        "RateLimit": f"{policy};r={outcome.remaining};t={ceil(reset_ms / 1000)}",
+        "RateLimit-Policy": ", ".join(policies.values()),
+        "RateLimit": f'"{tightest.limit.rate}";r={tightest.remaining};t={reset}',
     }
 
 
-ResetHeaders = Callable[[LimitOutcome, float, float], dict[str, str]]
+ResetHeaders = Callable[[RateStatus], dict[str, str]]
 _RESET_HEADERS = {"x-ratelimit": _x_ratelimit_headers, "draft-8": _draft_8_headers}
 
 

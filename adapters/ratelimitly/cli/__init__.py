@@ -3,6 +3,7 @@
 import click
 
 from .._version import __version__
+from ._caller import caller
 from ._check import check, reset
 from ._common import MainGroup
 from ._doctor import doctor
@@ -23,6 +24,7 @@ def main() -> None:
     """
 
 
+main.add_command(caller)
 main.add_command(check)
 main.add_command(doctor)
 main.add_command(flow)

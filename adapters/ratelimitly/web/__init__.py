@@ -5,7 +5,7 @@ from ratelimitly_core.web.request import Request, decision_of
 from ratelimitly_core.web.response import Response, rate_limit_headers, response_for
 from ratelimitly_core.web.verdict import Verdict
 
-from ._judge import AsyncJudge, Judge, MiddlewareStatistics
+from ._judge import AsyncJudge, Judge, MiddlewareStatistics, reset
 from ._keys import by_address, by_header
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "by_header",
     "decision_of",
     "rate_limit_headers",
+    "reset",
     "response_for",
 ]

@@ -12,6 +12,14 @@ _MAPPED = IPv6Network("::ffff:0:0/96")
 # NAT64 puts an IPv4 caller's address at the end of the first, and somewhere in the second.
 _NAT64 = IPv6Network("64:ff9b::/96")
 _LOCAL_NAT64 = IPv6Network("64:ff9b:1::/48")
+# Where proxies live. Python's `is_private` also holds for the ranges kept for documentation.
+_INTERNAL = [
+    ip_network(text)
+    for text in (
+        *("10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12"),
+        *("192.168.0.0/16", "::1/128", "fc00::/7", "fe80::/10"),
+    )
+]
 _PORT = re.compile(r":[0-9]{1,5}\Z")
 # One `name=value` of a Forwarded header and the separator before it, spelled backwards.
 _REVERSED_PAIR = re.compile(r'([ \t]*(?:"(?:[^"]|"\\)*"(?!\\))?[^",;]*)([,;]?)')
@@ -20,6 +28,10 @@ _REVERSED_PAIR = re.compile(r'([ \t]*(?:"(?:[^"]|"\\)*"(?!\\))?[^",;]*)([,;]?)')
 def is_unix_socket(text: str) -> bool:
     """nginx writes "unix:" for a peer on a Unix socket, and may add the socket's path."""
     return text.strip().partition(":")[0].lower() == "unix"
+
+
+def is_internal(address: Address) -> bool:
+    return any(address in network for network in _INTERNAL)
 
 
 def read_address(text: str) -> Address | None:
@@ -57,7 +69,7 @@ def key_for(address: Address, ipv6_prefix: int) -> str:
 
 def listed_hops(value: str) -> Iterator[str]:
     """The entries of a header such as X-Forwarded-For, the nearest first."""
-    return reversed(value.split(","))
+    return filter(str.strip, reversed(value.split(",")))
 
 
 def forwarded_hops(value: str) -> Iterator[str]:
@@ -65,13 +77,15 @@ def forwarded_hops(value: str) -> Iterator[str]:
 
     It is read from the right, so that a caller's unclosed quote can't hide what proxies added.
     """
-    nodes = []
+    nodes, is_empty = [], True
     for match in _REVERSED_PAIR.finditer(value[::-1]):
+        is_empty = is_empty and not match[1].strip()
         name, _, node = match[1][::-1].partition("=")
         if name.strip().lower() == "for":
             nodes.append(node.strip().strip('"'))
         if match[2] != ";":
-            yield nodes[0] if len(nodes) == 1 else ""
-            nodes = []
+            if not is_empty:
+                yield nodes[0] if len(nodes) == 1 else ""
+            nodes, is_empty = [], True
         if not match[2]:
             return

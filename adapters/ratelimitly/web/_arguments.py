@@ -5,15 +5,16 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 from ratelimitly_core.web.response import require_header_name
+from ratelimitly_core.web.rules import NO_LOOP
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "off", "0", ""), False)
-# django-ratelimit's name for these methods.
-_UNSAFE = {"DELETE", "PATCH", "POST", "PUT"}
 
 
 def read_switch(name: str, value: object) -> bool:
     """A value from the environment is text, in which "false" must not count as true."""
+    if callable(value):
+        raise TypeError(f"{name} must be True or False, not a function")
     if not isinstance(value, str):
         return bool(value)
     if (switch := _SWITCHES.get(value.strip().lower())) is None:
@@ -26,22 +27,6 @@ def read_header_name(name: str) -> str:
     if require_header_name(name).startswith("HTTP_"):
         return name.removeprefix("HTTP_").replace("_", "-")
     return name
-
-
-def read_methods(methods: str | Iterable[str]) -> frozenset[str] | None:
-    """`None` stands for every method."""
-    names = methods.replace(",", " ").split() if isinstance(methods, str) else list(methods)
-    try:
-        found = {require_header_name(name).upper() for name in names}
-    except (TypeError, ValueError):
-        found = set()
-    if not found:
-        raise ValueError(f"methods must name HTTP methods, as ['POST', 'PUT'], not {methods!r}")
-    if found & {"ALL", "*"}:
-        return None
-    if "UNSAFE" in found:
-        found |= _UNSAFE
-    return frozenset(found | {"HEAD"} if "GET" in found else found)  # both run the same view
 
 
 def require_known(settings: Iterable[object], names: Collection[str]) -> None:
@@ -67,3 +52,15 @@ def require_arguments(name: str, function: object, *arguments: str) -> None:
         wanted = f"lambda {', '.join(arguments)}: ..." if arguments else "lambda: ..."
         shown = f"{getattr(function, '__name__', 'a function')}({', '.join(signature.parameters)})"
         raise TypeError(f"{name} must be a function like `{wanted}`, not {shown}") from None
+
+
+def refuse_async(*callbacks: object) -> None:
+    if any(map(inspect.iscoroutinefunction, callbacks)):
+        raise TypeError(NO_LOOP)
+
+
+def require_function(name: str, function: object, *arguments: str) -> None:
+    """For an optional callback."""
+    if function is not None and not callable(function):
+        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    require_arguments(name, function, *arguments)

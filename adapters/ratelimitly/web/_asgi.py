@@ -1,14 +1,14 @@
 """The ASGI messages that the middleware and the FastAPI integration both handle."""
 
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from ratelimitly_core import NoDecision
-from ratelimitly_core.web.response import Headers, Response, render
+from ratelimitly_core.web.response import Response, render
 from ratelimitly_core.web.verdict import Verdict
 
-from .._client.asynchronous import AsyncClient
+from .._client.runners import run_async
 from ._judge import AsyncJudge
 from ._log import logger
 
@@ -29,29 +29,57 @@ _OTHER_ANSWERS = {
 }
 
 
-def watched(send: _Send, judge: AsyncJudge, verdicts: Sequence[Verdict]) -> _Send:
-    """Adds the verdicts' headers to the response, and stops their timing at its first byte."""
-    status = 500
+class ResponseWatch:
+    """Adds the verdicts' headers to a response, and finishes them as it goes out."""
 
-    async def watched_send(message: _Message) -> None:
-        nonlocal status
+    __slots__ = ("_plain_send", "_status", "judge", "verdicts")
+
+    def __init__(self, judge: AsyncJudge, send: _Send, verdicts: list[Verdict]) -> None:
+        self.judge = judge
+        self.verdicts = verdicts
+        self._plain_send = send
+        self._status: int | None = None
+
+    async def run(self, app: App, scope: _Message, receive: _Receive) -> None:
+        try:
+            await app(scope, receive, self.send)
+            for verdict in self.verdicts:
+                if verdict._is_unfinished:  # a reset may come after the response has begun
+                    await self._settle()
+        finally:
+            for verdict in self.verdicts:
+                verdict._stop_timing(None)
+
+    async def send(self, message: _Message) -> None:
+        for verdict in self.verdicts:
+            if verdict._styles or verdict.refusal or verdict._is_unfinished:
+                message = await self._follow(message)
+                break
+        await self._plain_send(message)
+
+    async def _follow(self, message: _Message) -> _Message:
         kind = message["type"]
+        if kind in _STARTS or (kind == "websocket.close" and self._status is None):
+            self._status = message.get("status", 101 if kind in _STARTS else 403)
+            await self._settle()
         if kind in _STARTS:
-            status = message.get("status", 101)
-            for verdict in reversed(verdicts):
-                own = list(message.get("headers") or ())
-                added = verdict.headers(name.decode("latin-1") for name, _ in own)
-                message = {**message, "headers": own + _encode(list(added.items()))}
+            headers = list(message.get("headers") or ())
+            for verdict in reversed(self.verdicts):
+                added = verdict.headers(name.decode("latin-1") for name, _ in headers)
+                headers += _encode(added.items())
+            message = {**message, "headers": headers}
         # Not at the start, which a streaming response sends before it has done any work.
         if kind in _OTHER_ANSWERS or (
             kind in _BODIES and (message.get("body") or not message.get("more_body"))
         ):
-            for verdict in verdicts:
-                if verdict.is_timing:
-                    await judge.finish(verdict, status)
-        await send(message)
+            for verdict in self.verdicts:
+                verdict._stop_timing(self._status)
+        return message
 
-    return watched_send
+    async def _settle(self) -> None:
+        for verdict in self.verdicts:
+            if verdict._own is not None and verdict._own.is_unsettled:
+                await run_async(self.judge._judging.settle(verdict._own, self._status))
 
 
 async def refuse(response: Response, scope: _Message, receive: _Receive, send: _Send) -> None:
@@ -68,14 +96,14 @@ async def refuse(response: Response, scope: _Message, receive: _Receive, send: _
     await send({"type": f"{prefix}.body", "body": body})
 
 
-def _encode(headers: Headers) -> list[tuple[bytes, bytes]]:
+def _encode(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
     return [(name.lower().encode(), value.encode()) for name, value in headers]
 
 
 class Lifespan:
     """Passes the lifespan messages on, and readies the client before the server hears "started"."""
 
-    def __init__(self, client: AsyncClient, receive: _Receive, send: _Send) -> None:
+    def __init__(self, client: Any, receive: _Receive, send: _Send) -> None:
         self._client = client
         self._server_receive = receive
         self._server_send = send
@@ -83,6 +111,9 @@ class Lifespan:
         self._started_here = AsyncExitStack()
 
     async def run(self, app: App, scope: _Message) -> None:
+        if self._client is None:  # a limiter that is switched off needs none
+            await app(scope, self._server_receive, self._server_send)
+            return
         async with self._started_here:
             try:
                 await app(scope, self._receive, self._send)

@@ -1,27 +1,44 @@
-"""The note that a `limit` decorator leaves on a view, so that several can ask one question."""
+"""What a `limit` decorator leaves on a view, so that its limits can be found and joined."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NamedTuple
 
-from ._rules import Rule
+from ratelimitly_core.web.rules import Rule
 
 View = Callable[..., Any]
 
+_numbers = count()
 
-class Note(NamedTuple):
-    """`functools.wraps` copies a note to other decorators' wrappers, so it names its own."""
+
+class Mark(NamedTuple):
+    """One use of a decorator. Each has an attribute of its own, so all survive `wraps`."""
+
+    number: int
+    owner: object
+    rule: Rule
+
+
+class Wrapping(NamedTuple):
+    """`wraps` copies this to other decorators' wrappers too, so it names its own."""
 
     owner: object
     wrapper: View
     view: View
     rules: tuple[Rule, ...]
-    # The note of a wrapper further in, behind somebody else's decorator.
-    inner: "Note | None"
 
 
-def note_on(view: object) -> Note | None:
-    note = getattr(view, "_ratelimitly", None)
-    return note if isinstance(note, Note) else None
+def marks_on(view: object, owner: object) -> list[Mark]:
+    """The outermost first."""
+    marks = [each for each in getattr(view, "__dict__", {}).values() if isinstance(each, Mark)]
+    return sorted((each for each in marks if each.owner is owner), reverse=True)
+
+
+def wrapping_of(view: object, owner: object) -> Wrapping | None:
+    """What `view` wraps, if it is itself a wrapper of this owner's."""
+    found = getattr(view, "_ratelimitly", None)
+    is_own = isinstance(found, Wrapping) and found.wrapper is view and found.owner is owner
+    return found if is_own else None
 
 
 def decorate(
@@ -29,11 +46,12 @@ def decorate(
 ) -> Any:
     """`wrap(view, rules)`. It takes the place of a wrapper of the same owner directly below."""
     rules: tuple[Rule, ...] = (rule,)
-    inner = note_on(view)
     attributes = getattr(view, "__dict__", {})
-    if inner and inner.wrapper is view and inner.owner is owner:
-        view, rules, inner = inner.view, (rule, *inner.rules), inner.inner
+    if inner := wrapping_of(view, owner):
+        view, rules = inner.view, (rule, *inner.rules)
     wrapper = wrap(view, rules)
     vars(wrapper).update(attributes, __wrapped__=view)
-    wrapper._ratelimitly = Note(owner, wrapper, view, rules, inner)
+    wrapper._ratelimitly = Wrapping(owner, wrapper, view, rules)
+    mark = Mark(next(_numbers), owner, rule)
+    setattr(wrapper, f"_ratelimitly_{mark.number}", mark)
     return wrapper

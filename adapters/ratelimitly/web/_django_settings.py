@@ -1,55 +1,58 @@
-"""The RATELIMITLY setting, and the judge that Django's views and throttles share."""
+"""The RATELIMITLY setting, and what Django's views and REST framework's throttles share."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from ratelimitly_core.web.judging import Raw
-from ratelimitly_core.web.request import DECISION_KEY
+from ratelimitly_core import InvalidKey
+from ratelimitly_core.web.request import DECISION_KEY, Request
+from ratelimitly_core.web.response import Response, render
 from ratelimitly_core.web.verdict import Verdict
 
 from .._extras import needs_extra
 from ..blocking import Client
-from ._arguments import require_known
+from ._arguments import read_switch, require_known
 from ._judge import Judge
-from ._rules import Site, SiteOptions
+from ._limiter import IntegrationOptions, set_up
 
 with needs_extra("django"):
     from django.conf import settings
     from django.core.exceptions import ImproperlyConfigured
     from django.core.signals import setting_changed
     from django.dispatch import receiver
+    from django.http import HttpResponse
     from django.utils.module_loading import import_string
 
-_NAMES = ["CLIENT", "ON_UNAVAILABLE", *(name.upper() for name in SiteOptions.__annotations__)]
+_NAMES = ["CLIENT", *(name.upper() for name in IntegrationOptions.__annotations__)]
 _NO_USER: Any = object()
-_IMPORTED = ("CLIENT", "ON_UNAVAILABLE", "RESPOND", "ON_VERDICT", "ADDRESS")
+_IMPORTED = ("CLIENT", "ON_UNAVAILABLE", "EXEMPT_WHEN", "RESPOND", "ON_VERDICT", "ADDRESS")
 
 
 class Project:
     def __init__(self, setting: object) -> None:
-        require_known(setting if isinstance(setting, Mapping) else (), _NAMES)
-        if not isinstance(setting, Mapping) or "ON_UNAVAILABLE" not in setting:
+        setting = setting if isinstance(setting, Mapping) else {}
+        require_known(setting, _NAMES)
+        is_enabled = read_switch("ENABLED", setting.get("ENABLED", True))
+        if is_enabled and "ON_UNAVAILABLE" not in setting:
             raise ValueError(
                 'it must be a dict that says what to do in an outage, as {"ON_UNAVAILABLE": '
                 '"local"}; the other choices are "allow" and "deny"'
             )
-        options = {}
+        options: dict[str, Any] = {"client": Client}
         for name, value in setting.items():
             is_path = name in _IMPORTED and isinstance(value, str) and "." in value
-            options[name.lower()] = import_string(value) if is_path else value
+            options[name.lower()] = (
+                import_string(value) if is_path and "://" not in value else value
+            )
+        if isinstance(client := options.pop("client"), type | str):
+            with suppress(*() if is_enabled else (InvalidKey,)):
+                options["client"] = Client(client) if isinstance(client, str) else client()
+        else:
+            options["client"] = client
         self.has_address = "address" in options
-        self.site = Site(options.pop("address", None), options.pop("prefix", ""))
-        client = options.pop("client", Client)
-        self.judge = Judge(client=client() if isinstance(client, type) else client, **options)
-
-    def decide(self, request: Any, choose: Callable[[Any], Any]) -> Verdict:
-        """Use the scope or environ that an outer middleware has seen, so that headers combine."""
-        raw: Raw = getattr(request, "scope", request.META)
-        verdict = self.judge.decide(raw, choose)
-        if verdict.decision is not None:
-            request.META[DECISION_KEY] = verdict.decision
-        return verdict
+        self.judge, self.naming = set_up(Judge, ("request",), **options)
 
 
 _project: Project | None = None
@@ -68,6 +71,26 @@ def project() -> Project:
     return found
 
 
+@receiver(setting_changed)
+def _forget(*, setting: str, **_: object) -> None:
+    global _project
+    if setting == "RATELIMITLY":
+        _project = None
+
+
+def as_request(request: Any) -> Request:
+    """Use the scope or environ that an outer middleware has seen, so that headers combine."""
+    plain = getattr(request, "_request", request)  # REST framework's proxy is slow to miss
+    return Request(getattr(plain, "scope", plain.META), request)
+
+
+def show_decision(verdict: Verdict) -> Verdict:
+    """Under ASGI, `request.META` is not what was judged."""
+    if verdict.decision is not None and not verdict.request._is_wsgi:
+        verdict.request.native.META[DECISION_KEY] = verdict.decision
+    return verdict
+
+
 def user_id(request: Any) -> str | None:
     if (user := getattr(request, "user", _NO_USER)) is _NO_USER:
         raise ImproperlyConfigured(
@@ -76,8 +99,33 @@ def user_id(request: Any) -> str | None:
     return str(user.pk) if user and user.is_authenticated else None
 
 
-@receiver(setting_changed)
-def _forget(*, setting: str, **_: object) -> None:
-    global _project
-    if setting == "RATELIMITLY":
-        _project = None
+def http_response(refusal: Response) -> HttpResponse:
+    headers, body = render(refusal, "GET")
+    return HttpResponse(body, status=refusal.status, headers=dict(headers))
+
+
+def add_headers(verdicts: Sequence[Verdict], response: Any, but: Sequence[str] = ()) -> Any:
+    if hasattr(response, "headers"):  # or Django tells the developer what the view returned
+        for verdict in verdicts:
+            if verdict._styles or verdict.refusal:
+                for name, value in verdict.headers((*response.headers, *but)).items():
+                    response[name] = value
+    return response
+
+
+def dotted_name(view: Any) -> str:
+    while isinstance(view, partial) and not hasattr(view, "__qualname__"):
+        view = view.func
+    named = view if hasattr(view, "__qualname__") else type(view)
+    # REST framework's `api_view` renames its class, and leaves the qualified name as it was.
+    is_renamed = named.__qualname__.rpartition(".")[2] != named.__name__
+    return f"{named.__module__}.{named.__name__ if is_renamed else named.__qualname__}"
+
+
+def views_in(patterns: Any, prefix: str = "/") -> Iterator[tuple[str, Any]]:
+    """Each routed view, and its path as it is written."""
+    for pattern in patterns:
+        path = prefix + str(pattern.pattern).lstrip("^").rstrip("$")
+        yield from views_in(getattr(pattern, "url_patterns", ()), path)
+        if getattr(pattern, "callback", None):
+            yield path, pattern.callback

@@ -1,19 +1,21 @@
 """Functions from a request to the part that `Limit.per` takes."""
 
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from ratelimitly_core.checks import require_int
-from ratelimitly_core.web.request import Request, quoted
+from ratelimitly_core.web.request import HeaderNames, Request, quoted
 
 from .._log import Throttle
 from ._addresses import (
     Network,
     forwarded_hops,
+    is_internal,
     is_unix_socket,
     key_for,
     listed_hops,
@@ -21,13 +23,19 @@ from ._addresses import (
     read_network,
 )
 from ._arguments import read_header_name
-from ._log import log_sparingly
+from ._log import log_sparingly, logger
 
 KeyFunction = Callable[[Request | Mapping[str, Any]], str]
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _MOST_HOPS = 64
 _LONGEST_ADDRESS = 128
 _REMEMBERED_ADDRESSES = 8192
+_FORWARDING_HEADERS = HeaderNames("X-Forwarded-For", "Forwarded", "X-Real-IP")
+_UNTRUSTED_PROXY = (
+    "a proxy seems to forward these requests, but none is trusted, so all its callers share one "
+    'bucket: set address=by_address(trusted_proxies=[...]), which is "ADDRESS" in Django'
+)
 
 
 class ConflictingHeaders(ValueError):
@@ -43,10 +51,18 @@ def by_address(
 ) -> KeyFunction:
     """A function from a request, scope or environ to the caller's address.
 
-    `header` is read from the right, and only as far as trusted proxies wrote it. Either list them
-    in `trusted_proxies`, as addresses, networks, or "unix" for a peer on a Unix socket, or say in
-    `trusted_hops` how many of them each request passes. One subscriber has a whole IPv6 network,
-    so such callers are keyed by their first `ipv6_prefix` bits.
+    Behind a proxy, give `trusted_proxies` or `trusted_hops`, or all callers share its bucket.
+    Where the header has no address in the right place, the nearest proxy's is used and a warning
+    is logged. Callers with no address share one key.
+
+    Args:
+        trusted_proxies: Addresses, networks, and "unix" for a peer on a Unix socket. The caller is
+            the last entry of `header` that is not listed, provided that the peer is listed.
+        header: What the proxies write, such as "X-Real-IP" or "Forwarded".
+        ipv6_prefix: One subscriber has a whole IPv6 network, so such callers are keyed by this
+            many leading bits. IPv4 callers behind NAT64 keep their own address.
+        trusted_hops: How many proxies every request passes. The caller is that entry of `header`,
+            counted from the right. Use it only if nobody can go round the proxies.
     """
     if isinstance(trusted_proxies, str):
         raise TypeError("trusted_proxies must be a list, such as ['10.0.0.0/8'], not a str")
@@ -59,13 +75,15 @@ def by_address(
     trusts_unix = any(map(is_unix_socket, proxies))
     networks = [_read_proxy(proxy) for proxy in proxies if not is_unix_socket(proxy)]
     throttle = Throttle()
+    may_miss_a_proxy = not (proxies or trusted_hops)
 
     @lru_cache(_REMEMBERED_ADDRESSES)
-    def read(text: str) -> tuple[str | None, bool]:
-        """An address's key, or `None` if it is no address, and whether it is a trusted proxy's."""
+    def read(text: str) -> tuple[str | None, bool, bool]:
+        """An address's key or `None`, whether it is a trusted proxy's, and whether internal."""
         if (address := read_address(text)) is None:
-            return None, trusts_unix and is_unix_socket(text)
-        return key_for(address, ipv6_prefix), any(address in network for network in networks)
+            return None, trusts_unix and is_unix_socket(text), True
+        is_trusted = any(address in network for network in networks)
+        return key_for(address, ipv6_prefix), is_trusted, is_internal(address)
 
     def warn(problem: str) -> None:
         log_sparingly(throttle, "", f"{header} {problem}, so its callers share a proxy's bucket")
@@ -78,7 +96,7 @@ def by_address(
 
     def behind_listed_proxies(value: str, nearest: str | None) -> str | None:
         for entry in islice(hops_in(value), _MOST_HOPS):
-            found, is_trusted = read(entry.strip()[:_LONGEST_ADDRESS])
+            found, is_trusted, _ = read(entry.strip()[:_LONGEST_ADDRESS])
             nearest = found or nearest
             if not is_trusted:
                 if found is None:
@@ -96,14 +114,24 @@ def by_address(
             warn_of_entry(entry)
         return nearest
 
-    if header.lower() != "x-forwarded-for" and not (proxies or trusted_hops):
+    def warn_of_untrusted_proxy(request: Request) -> None:
+        nonlocal may_miss_a_proxy
+        values = request._values_of(_FORWARDING_HEADERS)
+        # A server that believes the proxy has made one of the entries the peer.
+        if values and not _lists_peer(values, request.peer):
+            may_miss_a_proxy = False
+            logger.warning(_UNTRUSTED_PROXY)
+
+    if header.lower() != "x-forwarded-for" and may_miss_a_proxy:
         warn("is not read without trusted_proxies or trusted_hops")
     behind_proxies = behind_counted_proxies if trusted_hops else behind_listed_proxies
 
     def key(request: Request | Mapping[str, Any]) -> str:
         if type(request) is not Request:
             request = _as_request(request)
-        found, is_trusted = read((request.peer or "")[:_LONGEST_ADDRESS])
+        found, is_trusted, is_inside = read((request.peer or "")[:_LONGEST_ADDRESS])
+        if may_miss_a_proxy and is_inside:
+            warn_of_untrusted_proxy(request)
         may_be_proxy = is_trusted or trusted_hops or (trusts_unix and found is None)
         if may_be_proxy and (value := request.header(header)):
             found = behind_proxies(value, found)
@@ -111,13 +139,19 @@ def by_address(
             warn(f"is missing although trusted_hops={trusted_hops}")
         return found or "unknown"
 
-    return key
+    return with_key_of_value(key, lambda value: read(value)[0] or value)
 
 
 def by_header(name: str, *, fallback: Callable[[Request], str] | None = None) -> KeyFunction:
     """A function from a request, scope or environ to a key for the value of the header `name`.
 
-    Requests without the header are keyed by `fallback`, or else share one key.
+    Spellings of the same `Authorization` value get the same key. Conflicting copies of the header
+    get 400 under ASGI, while WSGI servers join them. A caller can invent values, so also limit by
+    address.
+
+    Args:
+        name: The header, in any case.
+        fallback: Makes the key of requests without the header. Otherwise they share one.
     """
     name = read_header_name(name).lower()
     if fallback is not None and not callable(fallback):
@@ -135,7 +169,17 @@ def by_header(name: str, *, fallback: Callable[[Request], str] | None = None) ->
             return f"{name}={values.pop()}"
         return "" if fallback is None else fallback(request)
 
-    return key
+    return with_key_of_value(key, lambda value: f"{name}={clean(value)}")
+
+
+def with_key_of_value(function: _Function, key_of_value: Callable[[str], str]) -> _Function:
+    """Tell the command line, which has no request, what key a caller's value leads to."""
+    vars(function)["key_of_value"] = key_of_value
+    return function
+
+
+def _lists_peer(values: list[str], peer: str | None) -> bool:
+    return peer is not None and peer in re.split(r'[\s,;="\[\]]+', ",".join(values))
 
 
 def _clean_credentials(line: str) -> str:

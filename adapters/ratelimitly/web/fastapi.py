@@ -1,38 +1,31 @@
-"""Limits as FastAPI dependencies.
-
-FastAPI runs a route's dependencies one after another. Each of ours adds its limits to the request's
-question, and the last of them asks it. If some other dependency ends the request before that, as a
-failed sign-in does, our middleware asks about the limits that were reached before it lets the
-response out. A dependency with `yield` could do that too, but costs more than a decision does.
-"""
+"""Limits as FastAPI dependencies."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from inspect import isawaitable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, TypeVar, Unpack
 
 from ratelimitly_core.checks import BadCost
-from ratelimitly_core.web.check import is_exempt
-from ratelimitly_core.web.judging import OnUnavailable
+from ratelimitly_core.web.check import ChargeIf
 from ratelimitly_core.web.request import Request
 from ratelimitly_core.web.response import Response
+from ratelimitly_core.web.rules import BucketKinds, Question, Rates, Rule, Stack
 from ratelimitly_core.web.verdict import Verdict
 
 from .._client.asynchronous import AsyncClient
 from .._client.runners import run_async
 from .._extras import needs_extra
-from ._arguments import require_known
-from ._asgi import App, Lifespan, refuse, watched
-from ._judge import AsyncJudge
+from ._arguments import require_arguments
+from ._asgi import App, Lifespan, ResponseWatch, refuse
+from ._judge import AsyncJudge, note_in_stack
 from ._keys import ConflictingHeaders
-from ._rules import Question, Rates, Rule, Site, SiteOptions
+from ._limiter import BaseLimiter, IntegrationOptions, set_up
 
 with needs_extra("fastapi"):
     from fastapi import Depends, FastAPI, HTTPException, params
     from fastapi.requests import HTTPConnection
-    from fastapi.routing import iter_route_contexts
-    from starlette.middleware.exceptions import ExceptionMiddleware
-    from starlette.routing import Match
+
+    from ._fastapi_routes import Groups, ServedRoute, mount_path_of, routes_for, served_routes
 
 __all__ = ["Limiter"]
 
@@ -43,9 +36,8 @@ _REFUSALS = {
 }
 
 
-class _Settings(SiteOptions, total=False):
-    client: AsyncClient
-    on_unavailable: OnUnavailable
+class _Settings(IntegrationOptions, total=False):
+    client: AsyncClient | None
 
 
 class _Dependency(params.Depends):
@@ -55,108 +47,90 @@ class _Dependency(params.Depends):
             "@app.get(path, dependencies=[limiter.limit(...)])"
         )
 
+    @property
+    def __signature__(self) -> NoReturn:
+        """FastAPI reads this only if the dependency is taken for a function."""
+        raise TypeError(
+            "limiter.limit(...) is a dependency already, so leave Depends() out: write "
+            "dependencies=[limiter.limit(...)]"
+        )
 
-class _Route(NamedTuple):
-    route: Any  # as it is served: with the prefix and dependencies of the routers above it
+
+class _Plan(NamedTuple):
+    """For one route and method."""
+
     name: str
-    rules: frozenset[Rule]
-    is_exempt: bool
+    kinds: BucketKinds
+    groups: Groups
 
 
-class _Application:
+class _FastApiApplication:
     """What a limiter keeps for each application that it serves."""
 
-    def __init__(self, app: FastAPI, *, address: Any = None, prefix: str = "", **options: Any):
-        self.app = app
-        self.judge = AsyncJudge(**options)
-        self.site = Site(address, prefix)
-        # By the id of the route that the scope names. A router can be included more than once.
-        self.routes: dict[int, list[_Route]] = {}
+    def __init__(self, **settings: Any) -> None:
+        self.judge, self.naming = set_up(AsyncJudge, ("request",), **settings)
+        self.routes: dict[int, list[ServedRoute]] = {}  # by the id of the route in the scope
+        self.plans: dict[tuple[ServedRoute, str], _Plan] = {}
 
 
-class _RequestState:
+class _FastApiRequest(ResponseWatch):
     """One request's state."""
 
-    def __init__(self, application: _Application, scope: Any, send: Any) -> None:
+    __slots__ = ("application", "done", "plan", "replacement", "stack")
+
+    plan: _Plan
+
+    def __init__(self, application: _FastApiApplication, send: Any) -> None:
+        super().__init__(application.judge, send, [])
         self.application = application
-        self.scope = scope
-        self.verdicts: list[Verdict] = []
-        self.question: Question | None = None
-        self.is_exempt = False
-        self.awaited: set[Rule] = set()
-        # A refusal that the middleware sends in place of the application's response.
-        self.replacement: Response | HTTPException | None = None
-        self._plain_send = self._send = send
+        self.stack: Stack | None = None
+        self.done: tuple[Rule, ...] = ()
+        # The application's own refusal, which is sent in place of its exception handler's.
+        self.replacement: Response | None = None
 
     def follow(self, verdict: Verdict) -> None:
-        self.verdicts.append(verdict)
-        if verdict.refusal or verdict._decisions or verdict.is_timing:
-            self._send = watched(self._plain_send, self.application.judge, self.verdicts)
+        note_in_stack(verdict, self.verdicts)
         if (refusal := verdict.refusal) is not None:
-            self.replacement = refusal if verdict._is_custom else None
+            if verdict._is_custom:
+                self.replacement, self._plain_send = refusal, _discard
             detail = "Refused" if verdict._is_custom else None
             raise HTTPException(refusal.status, detail, dict(refusal.headers))
 
-    async def refuse_invalid(self, error: ValueError | OverflowError) -> None:
-        judging = self.application.judge._judging
-        self.follow(await run_async(judging.refuse_invalid(Request(self.scope), error)))
 
-    async def ask_late(self) -> None:
-        """The request is ending before its last limit was reached."""
-        if self.question:
-            limits = self.question.take()
-            try:
-                self.follow(await self.application.judge.decide(self.scope, lambda _: limits))
-            except HTTPException as refusal:
-                self.replacement = self.replacement or refusal
+class Limiter(BaseLimiter[AsyncJudge]):
+    """Makes dependencies that hold a FastAPI application's requests to limits.
 
-    async def send(self, message: Any) -> None:
-        if self.awaited:
-            await self.ask_late()
-        if self.replacement is None:
-            await self._send(message)
+    Settings go here or to `init_app`, which overrides them.
 
-    async def send_replacement(self, receive: Any) -> None:
-        replacement, scope = self.replacement, self.scope
-        if isinstance(replacement, Response):
-            await refuse(replacement, scope, receive, self._plain_send)
-        elif replacement is not None:
-
-            async def fail(*_: object) -> None:
-                raise replacement
-
-            handled = ExceptionMiddleware(fail, scope["app"].exception_handlers)
-            await handled(scope, receive, self._send)
-
-
-class Limiter:
-    """Makes dependencies that hold requests to limits.
-
-    Settings go here or to `init_app`, which overrides them. `client` and `on_unavailable` are
-    required in one of the two.
+    Args:
+        app: The application, unless `init_app` is called later.
+        settings: The arguments of `ratelimitly.web.AsyncJudge` apart from `charge_if`, and two
+            more. `address` finds the caller's address, and is `by_address()` by default. `prefix`
+            separates the buckets of applications that share a store; it is not added to a `Limit`.
+            `exempt_when` is given FastAPI's request.
     """
 
+    _setting_names = _Settings.__annotations__
+
     def __init__(self, app: FastAPI | None = None, **settings: Unpack[_Settings]) -> None:
-        require_known(settings, _Settings.__annotations__)
-        self._settings = settings
-        self._state_key = f"ratelimitly.fastapi.{id(self)}"
-        self._application: _Application | None = None
-        self._rules: dict[object, Rule] = {}
+        super().__init__(settings)
+        self._current: ContextVar[_FastApiRequest | None] = ContextVar("request", default=None)
+        self._application: _FastApiApplication | None = None
         self._exempt: set[object] = set()
         if app is not None:
             self.init_app(app)
 
     def init_app(self, app: FastAPI, **settings: Unpack[_Settings]) -> None:
-        """Add the middleware that writes the headers, and the refusals to the OpenAPI document."""
+        """Add the middleware that writes the headers, and the refusals to the OpenAPI document.
+
+        If you replace `app.openapi`, do so first.
+        """
         if not isinstance(app, FastAPI):
             raise TypeError(f"app must be a FastAPI, not {type(app).__name__}")
-        require_known(settings, _Settings.__annotations__)
-        merged: dict[str, Any] = {**self._settings, **settings}
-        application = _Application(app, **merged)
-        for rule in self._rules.values():
-            application.judge._require_sendable(rule.fixed)
+        application = _FastApiApplication(**self._merge(settings))
+        self._add_judge(application.judge)
         self._application = application
-        app.add_middleware(_Layer, application, self._state_key)
+        app.add_middleware(_Layer, self, application)
         # Innermost, so that a refusal which it sends gets the others' headers, such as CORS's.
         app.user_middleware.append(app.user_middleware.pop(0))
         plain_openapi = app.openapi
@@ -173,152 +147,155 @@ class Limiter:
         self,
         limits: Rates | Callable[..., Any],
         *,
-        key: Callable[[Any], object] | None = None,
-        cost: int | Callable[[Any], Any] | None = None,
+        key: Callable[[Any], object] | Any = None,
+        cost: int | Callable[[Any], Any] | Any = None,
         name: str | None = None,
         methods: str | Iterable[str] | None = None,
+        charge_if: ChargeIf | None = None,
+        override_defaults: bool = False,
     ) -> Any:
-        """A dependency for a route, a router or the application.
+        """A dependency for a route, a WebSocket, a router or the application.
 
-        `limits` is fixed, or is itself a dependency. `key` and `cost` are functions of the request.
-        A rate has a bucket for each route and `key`, and routes with the same `name` share them.
+        Args:
+            limits: A text with one or more rates, a `Limit`, a `Guard`, a list of those, or a
+                `Check`. Or a dependency that returns one of them, or "exempt" to skip this limit.
+                A text has a bucket for each route and caller. Without `key`, all share a `Limit`.
+            key: What tells callers apart: a plain or async function of the request, or
+                `Depends(...)` for one that needs the sign-in. For `None` or "" the address is used.
+            cost: The tokens to take from each limit: a number, or a function or dependency.
+            name: Replaces the route's name, so that routes with the same name, rate and kind of
+                key share buckets.
+            methods: The HTTP methods to limit. GET includes HEAD, and "UNSAFE" stands for POST,
+                PUT, PATCH and DELETE.
+            charge_if: A function of the response's status. The tokens are taken before the work,
+                and given back unless it returns true. The service can't do that.
+            override_defaults: Whether this replaces the limits of the routers and the application
+                above it.
         """
-        rule = Rule(limits, key=key, cost=cost, name=name, methods=methods)
-        rule.require_arguments("request", is_dependency=True)
-        if self._application is not None:
-            self.judge._require_sendable(rule.fixed)
-        dependency = self._new_chooser(rule) if rule.choose else self._new_dependency(rule)
-        self._rules[dependency] = rule
-        return _Dependency(dependency)
+        arguments: dict[str, Any] = {"limits": limits, "key": key, "cost": cost}
+        if callable(limits):
+            arguments["limits"] = Depends(limits)
+        needs = {slot: it for slot, it in arguments.items() if isinstance(it, params.Depends)}
+        for slot, argument in arguments.items():
+            if slot in needs:
+                arguments[slot] = _require_dependency(slot, argument.dependency)
+            else:
+                require_arguments(slot, argument, "request")
+        require_arguments("charge_if", charge_if, "status")
+        rule = Rule(
+            **arguments,
+            name=name,
+            methods=methods,
+            charge_if=charge_if,
+            overrides=override_defaults,
+        )
+        self._add_rule(rule)
+        return _Dependency(self._new_dependency(rule, needs))
 
     def exempt(self, endpoint: _Endpoint) -> _Endpoint:
-        """A decorator that frees a route from this limiter's limits, wherever they were given."""
+        """A decorator that frees a route from this limiter's limits, wherever they were given.
+
+        Their dependencies, such as a sign-in, still run.
+        """
         if not inspect.isroutine(endpoint):
             raise TypeError(f"exempt takes a route's function, not {type(endpoint).__name__}")
         self._exempt.add(inspect.unwrap(endpoint))
         return endpoint
 
+    def reset(self, name: str | None = None) -> bool:
+        """In a route: empty the buckets that this request was charged to, or those with this name.
+
+        It is never awaited, and takes effect before the response is sent. Returns whether there
+        were any and the store can empty them. The service can't.
+        """
+        if (state := self._current.get()) is None:
+            raise RuntimeError(
+                "reset() empties the current request's buckets, so call it in a route. To empty "
+                "memory:// between tests, call ratelimitly.local.memory.reset()"
+            )
+        raw = state.stack.request.raw if state.stack else {}
+        return state.judge._reset(raw, name, state.application.naming.prefix)
+
     # One request
 
-    def _new_dependency(self, rule: Rule) -> Callable[..., Any]:
-        async def rate_limit(connection: HTTPConnection) -> None:
-            await self._add(self._state_of(connection.scope), connection, rule, None)
-
-        return rate_limit
-
-    async def _watch(self, connection: HTTPConnection) -> AsyncIterator[_RequestState]:
-        """It comes before a function that chooses limits. FastAPI throws that one's errors in."""
-        state = self._state_of(connection.scope)
-        try:
-            yield state
-        except ValueError as error:
-            if state.awaited and _is_bad_request(error):
-                await state.refuse_invalid(error)
-                raise HTTPException(400) from error  # shadow mode can't resume a dependency
-            raise
-
-    def _new_chooser(self, rule: Rule) -> Callable[..., Any]:
-        assert rule.choose is not None
-        for parameter in inspect.signature(rule.choose).parameters.values():
-            if parameter.annotation is parameter.empty is parameter.default:
-                raise TypeError(
-                    f"FastAPI would take {parameter.name!r} from the query string: the limits "
-                    "function is a dependency, so annotate it, as in `request: Request`"
-                )
-        watch, choose = Depends(self._watch), Depends(rule.choose)
-
-        async def rate_limit(
-            connection: HTTPConnection, state: Any = watch, chosen: Any = choose
-        ) -> None:
-            await self._add(state, connection, rule, chosen)
-
-        return rate_limit
-
-    def _state_of(self, scope: Any) -> _RequestState:
-        state: _RequestState | None = scope.get(self._state_key)
-        if state is None:
-            raise RuntimeError("call limiter.init_app(app) before the application serves")
-        if state.question is None:
-            route = self._route_of(state.application, scope)
-            state.scope = scope  # a middleware on the way may have made a copy
-            state.question = Question(state.application.site, route.name, scope)
-            state.is_exempt = route.is_exempt
-            overrides = getattr(scope["app"], "dependency_overrides", None)
-            state.awaited = set(
-                self._rules_of(route.route, overrides) if overrides else route.rules
+    def _new_dependency(self, rule: Rule, needs: Mapping[str, params.Depends]) -> Any:
+        async def rate_limit(connection: HTTPConnection, **values: object) -> None:
+            state, stack = self._state_of(connection)
+            # FastAPI runs a dependency again for each set of security scopes that leads to it.
+            if rule in state.done or not (rules := state.plan.groups.get(rule, (rule,))):
+                return
+            state.done += rules
+            results = {it.dependency: values[slot] for slot, it in needs.items()} if needs else None
+            question = Question(stack, state.plan.name, rules, results)
+            verdict = Verdict(stack.request, question.route)
+            state.follow(
+                await run_async(state.judge._judging.decide(verdict, question, state.verdicts))
             )
-        return state
 
-    async def _add(
-        self, state: _RequestState, connection: HTTPConnection, rule: Rule, chosen: object
-    ) -> None:
-        question, scope = state.question, connection.scope
-        assert question is not None
-        kind = question.kind_of(rule)
-        if rule.covers(scope.get("method", "GET")) and not (state.is_exempt or is_exempt(chosen)):
-            try:
-                key = await _awaited(rule.key(connection)) if rule.key else None
-                cost = await _awaited(rule.cost(connection)) if callable(rule.cost) else rule.cost
-                question.add(rule, chosen, kind, key, cost)
-            except (ValueError, OverflowError) as error:
-                await state.refuse_invalid(error)
-        state.awaited.discard(rule)
-        if not state.awaited:
-            limits = question.take()
-            state.follow(await state.application.judge.decide(scope, lambda _: limits))
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        defaults = {"watch": Depends(self._watch), **needs} if needs else {}
+        signature = inspect.Signature(
+            [
+                inspect.Parameter("connection", keyword, annotation=HTTPConnection),
+                *(inspect.Parameter(name, keyword, default=it) for name, it in defaults.items()),
+            ]
+        )
+        vars(rate_limit).update(__signature__=signature, _ratelimitly_rule=(self, rule))
+        return rate_limit
+
+    async def _watch(self, connection: HTTPConnection) -> AsyncIterator[None]:
+        """It comes before a limit's own dependencies. FastAPI throws their errors in."""
+        state, stack = self._state_of(connection)
+        try:
+            yield
+        except (ConflictingHeaders, BadCost) as error:  # only our own are put down to the caller
+            if all(rule in state.done or not rules for rule, rules in state.plan.groups.items()):
+                raise  # it is the route's
+            verdict = Verdict(stack.request, state.plan.name)
+            state.follow(await run_async(state.judge._judging.refuse_invalid(verdict, error)))
+            raise HTTPException(400) from error  # shadow mode can't resume a dependency
+
+    def _state_of(self, connection: HTTPConnection) -> tuple[_FastApiRequest, Stack]:
+        if (state := self._current.get()) is None:
+            raise RuntimeError("call limiter.init_app(app) before the application serves")
+        if state.stack is None:
+            application, request = state.application, Request(connection.scope, connection)
+            state.plan = self._plan_for(application, connection.scope)
+            state.stack = Stack(application.naming, state.plan.kinds, request, (connection,))
+        return state, state.stack
 
     # Routes
 
-    def _route_of(self, application: _Application, scope: Any) -> _Route:
-        declared = scope["route"]
-        if id(declared) not in application.routes:
-            for app in (application.app, scope["app"]):  # which differ behind an opaque mount
-                found = [each for it, each in self._walk(app.routes, "") if it is declared]
-                if found:
-                    break
-            # An included router's WebSocket routes are copies, and complete as they are.
-            application.routes[id(declared)] = found or [self._read_route(declared, "")]
-        *others, last = application.routes[id(declared)]
-        for other in others:
-            if other.route.matches(scope)[0] == Match.FULL:
-                return other
-        return last
+    def _plan_for(self, application: _FastApiApplication, scope: Any) -> _Plan:
+        declared, method = scope.get("route"), scope.get("method", "GET")
+        if (routes := application.routes.get(id(declared))) is None:
+            if not hasattr(declared, "dependant"):  # the files of `app.frontend` have no route
+                mount = "" if scope.get("path_params") else mount_path_of(scope)
+                return _Plan(f"GET {mount}/{{path}}", BucketKinds(application.naming), {})
+            routes = application.routes[id(declared)] = routes_for(scope)
+        route = routes[-1]
+        if len(routes) > 1:
+            route = next((each for each in routes if each.is_hit_by(scope)), route)
+        overrides = getattr(scope["app"], "dependency_overrides", None)
+        if overrides or (plan := application.plans.get((route, method))) is None:
+            groups = self._groups_of(route, method, overrides or {})
+            plan = _Plan(route.name, route.kinds(self, application.naming), groups)
+            if not overrides:
+                application.plans[route, method] = plan
+        return plan
 
-    def _walk(self, routes: Sequence[Any], mount: str) -> Iterator[tuple[object, _Route]]:
-        for route in iter_route_contexts(routes):
-            if getattr(route, "dependant", None):
-                yield route.original_route, self._read_route(route, mount)
-            else:
-                yield from self._walk(getattr(route, "routes", ()), mount + (route.path or ""))
-
-    def _read_route(self, route: Any, mount: str) -> _Route:
-        methods = ",".join(sorted(getattr(route, "methods", None) or ["WEBSOCKET"]))
-        endpoint = getattr(route, "endpoint", None)
-        return _Route(
-            route,
-            f"{methods} {mount}{getattr(route, 'path', '')}",
-            frozenset(self._rules_of(route, {})),
-            endpoint is not None and inspect.unwrap(endpoint) in self._exempt,
-        )
-
-    def _rules_of(self, route: Any, overrides: Mapping[object, object]) -> Iterator[Rule]:
-        """The rules that are sure to run for a route: a test's override may replace some."""
-        pending = list(route.dependant.dependencies) if hasattr(route, "dependant") else []
-        while pending:
-            dependant = pending.pop()
-            if dependant.call not in overrides:
-                pending += dependant.dependencies
-                if dependant.call in self._rules:
-                    yield self._rules[dependant.call]
+    def _groups_of(self, route: ServedRoute, method: str, overrides: Any) -> Groups:
+        groups = route.groups(self, method, overrides)
+        is_exempt = inspect.unwrap(route.context.endpoint) in self._exempt
+        return dict.fromkeys(groups, ()) if is_exempt else groups
 
     def _describe(self, app: FastAPI, document: dict[str, Any]) -> dict[str, Any]:
-        for route in iter_route_contexts(app.routes):
-            found = self._read_route(route, "") if getattr(route, "dependant", None) else None
-            operations = document.get("paths", {}).get(route.path_format, {})
-            for method in route.methods or ():
-                operation = operations.get(method.lower())
-                is_limited = found and any(rule.covers(method) for rule in found.rules)
-                if operation and found and is_limited and not found.is_exempt:
+        for route in served_routes(app):
+            paths = {} if route.mount else document.get("paths", {})
+            for method in getattr(route.context, "methods", None) or ():
+                operation = paths.get(route.context.path_format, {}).get(method.lower())
+                groups = self._groups_of(route, method, {})
+                if operation and any(groups[rule] and rule.covers(method) for rule in groups):
                     for status, description in _REFUSALS.items():
                         operation["responses"].setdefault(status, _refusal_document(description))
         return document
@@ -327,40 +304,39 @@ class Limiter:
 class _Layer:
     """Readies the client, and sees every response, also one that a route builds itself."""
 
-    def __init__(self, app: App, application: _Application, state_key: str) -> None:
+    def __init__(self, app: App, limiter: Limiter, application: _FastApiApplication) -> None:
         self.app = app
+        self._current = limiter._current
         self._application = application
-        self._state_key = state_key
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        judge = self._application.judge
         if scope["type"] == "lifespan":
-            await Lifespan(judge._client, receive, send).run(self.app, scope)
+            await Lifespan(self._application.judge._client, receive, send).run(self.app, scope)
             return
-        state = scope[self._state_key] = _RequestState(self._application, scope, send)
+        state = _FastApiRequest(self._application, send)
+        token = self._current.set(state)
         try:
-            await self.app(scope, receive, state.send)
-        except Exception:
-            if not state.question:
-                raise
-            await state.ask_late()
-            if state.replacement is None:
-                raise
+            await state.run(self.app, scope, receive)
         finally:
-            for verdict in state.verdicts:
-                if verdict.is_timing:
-                    await judge.finish(verdict)
+            self._current.reset(token)
         if state.replacement is not None:
-            await state.send_replacement(receive)
+            await refuse(state.replacement, scope, receive, send)
 
 
-async def _awaited(returned: Any) -> Any:
-    return await returned if isawaitable(returned) else returned
+async def _discard(message: object) -> None:
+    pass
 
 
-def _is_bad_request(error: ValueError) -> bool:
-    """Any dependency may have raised it, so only errors of our own are put down to the caller."""
-    return isinstance(error, ConflictingHeaders | BadCost)
+def _require_dependency(slot: str, function: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"{slot}=Depends() needs its function")
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.annotation is parameter.empty is parameter.default:
+            raise TypeError(
+                f"FastAPI would take {parameter.name!r} from the query string: the {slot} "
+                "function is a dependency, so annotate it, as in `request: Request`"
+            )
+    return function
 
 
 def _refusal_document(description: str) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 import pytest
 
 from ratelimitly.blocking import Client
-from ratelimitly.local import LocalCluster, new_auth_key
+from ratelimitly.local import LocalCluster, memory
 
-from .helpers import Asgi, Wsgi, client_options
+from .helpers import Asgi, Wsgi
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def django_project():
     import django
     from django.conf import settings
 
-    offline = Client(new_auth_key(), resolver=lambda _: [])
     settings.configure(
         ALLOWED_HOSTS=["*"],
         SECRET_KEY="test",
+        INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
         LOGGING_CONFIG=None,
-        RATELIMITLY={"ON_UNAVAILABLE": "deny", "CLIENT": offline},
+        RATELIMITLY={"ON_UNAVAILABLE": "deny", "CLIENT": "memory://"},
         REST_FRAMEWORK={
             "UNAUTHENTICATED_USER": None,
             "DEFAULT_THROTTLE_RATES": {"anon": "2/m", "user": "3/day", "up": "1/h", "free": None},
@@ -40,19 +40,24 @@ def django_project():
     django.setup()
 
 
+@pytest.fixture(autouse=True)
+def empty_memory():
+    memory.reset()
+
+
 @pytest.fixture
-def django_urls(django_project, cluster):
-    """A function that serves views at their keywords' paths, against the cluster."""
+def django_urls(django_project):
+    """A function that serves views at their keywords' paths, on memory://."""
     from django.test import override_settings
     from django.urls import path
 
     def serve(**views):
-        Urls.urlpatterns += [path(name, view) for name, view in views.items()]
+        Urls.urlpatterns[:0] = [path(name, view) for name, view in views.items()]
 
     class Urls:
         urlpatterns = []  # noqa: RUF012
 
-    with Client(**client_options(cluster)) as client:
+    with Client("memory://") as client:
         setting = {"ON_UNAVAILABLE": "deny", "CLIENT": client, "RATE_HEADERS": True}
         with override_settings(ROOT_URLCONF=Urls, RATELIMITLY=setting):
             yield serve

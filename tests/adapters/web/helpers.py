@@ -132,11 +132,7 @@ class Asgi(Protocol):
         await send({"type": "http.response.body"})
 
     def ask(self, *arguments, **options):
-        start, *rest = asyncio.run(messages_from(self.middleware, scope_for(*arguments, **options)))
-        assert start["type"] == "http.response.start"
-        assert {message["type"] for message in rest} == {"http.response.body"}
-        headers = [(name.decode(), value.decode()) for name, value in start["headers"]]
-        return Answer(start["status"], headers, b"".join(each.get("body", b"") for each in rest))
+        return ask_asgi(self.middleware, *arguments, **options)
 
 
 class Wsgi(Protocol):
@@ -149,30 +145,33 @@ class Wsgi(Protocol):
         return play(self.steps)
 
     def ask(self, *arguments, **options):
-        answer = Answer()
+        return ask_wsgi(validator(self.middleware), *arguments, **options)
 
-        def start_response(status, headers, exc_info=None):
-            assert not answer.status
-            answer.status = int(status[:3])
-            answer.header_list = [(name.lower(), value) for name, value in headers]
 
-        body = validator(self.middleware)(environ_for(*arguments, **options), start_response)
-        try:
-            answer.body = b"".join(body)
-        finally:
+def used(*limits):
+    """The tokens that memory:// holds in each of these buckets."""
+    with ratelimitly.blocking.Client("memory://") as client:
+        return [client.peek(each).limits[0].used for each in limits]
+
+
+def ask_asgi(app, *arguments, **options):
+    start, *rest = asyncio.run(messages_from(app, scope_for(*arguments, **options)))
+    headers = [(name.decode().lower(), value.decode()) for name, value in start["headers"]]
+    return Answer(start["status"], headers, b"".join(each.get("body", b"") for each in rest))
+
+
+def ask_wsgi(app, *arguments, **options):
+    answer = Answer()
+
+    def start_response(status, headers, exc_info=None):
+        assert not answer.status
+        answer.status = int(status[:3])
+        answer.header_list = [(name.lower(), value) for name, value in headers]
+
+    body = app(environ_for(*arguments, **options), start_response)
+    try:
+        answer.body = b"".join(body)
+    finally:
+        if hasattr(body, "close"):
             body.close()
-        return answer
-
-
-def questions(cluster):
-    """The ids of the buckets that each granted request charged."""
-    asked = {}
-    for charge in cluster.replicas[0].charges:
-        asked.setdefault(charge.request_id, set()).update(
-            each.bucket_id for each in charge.resources
-        )
-    return list(asked.values())
-
-
-def buckets(*limits):
-    return {limit.bucket_id for limit in limits}
+    return answer

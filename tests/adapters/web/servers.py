@@ -1,4 +1,4 @@
-"""Real web servers on the examples, and `ratelimitly serve` for them to ask."""
+"""Real web servers on the examples."""
 
 import json
 import os
@@ -6,44 +6,13 @@ import re
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-import pytest
-
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
-
-
-class Cluster:
-    """`ratelimitly serve`, which keeps its key and DNS port when it is started again."""
-
-    def __init__(self, folder):
-        self._key_file = folder / "key"
-        self._dns_port = "0"
-
-    def start(self):
-        command = Path(sysconfig.get_path("scripts"), "ratelimitly")
-        options = ["--replicas", "1", "--key-file", self._key_file, "--dns-port", self._dns_port]
-        self._process = subprocess.Popen([command, "serve", *options], stdout=subprocess.PIPE)
-        for line in self._process.stdout:
-            if found := re.match(rb"export RCLIENT_DNS_SERVER=(.*:(\d+))", line):
-                self._dns_port = found[2].decode()
-                key = self._key_file.read_text().strip()
-                self.environ = {
-                    "RATELIMITLY_AUTH_KEY": key,
-                    "RCLIENT_DNS_SERVER": found[1].decode(),
-                }
-                return
-        pytest.fail("ratelimitly serve did not start")
-
-    def stop(self):
-        with self._process:
-            self._process.terminate()
 
 
 class Site:
@@ -54,19 +23,15 @@ class Site:
     def connect(self):
         return closing(HTTPConnection("127.0.0.1", self.port, timeout=30))
 
-    def ask(self, target, connection=None, key="anybody"):
+    def ask(self, target, connection=None, key="anybody", form=None):
         with ExitStack() as stack:
             connection = connection or stack.enter_context(self.connect())
-            method = "POST" if target == "/signup" else "GET"
-            connection.request(method, target, headers={"X-API-Key": key})
+            headers = {"X-API-Key": key, "Content-Type": "application/x-www-form-urlencoded"}
+            connection.request("POST" if form else "GET", target, form, headers)
             response = connection.getresponse()
             response.body = response.read()
         self.statuses[response.status] += 1
         return response
-
-    def ask_at_once(self, targets):
-        with ThreadPoolExecutor(len(targets)) as pool:
-            return list(pool.map(self.ask, targets))
 
     def connections_to_every_worker(self, stack, each=1):
         found = defaultdict(list)
@@ -89,17 +54,7 @@ class Site:
 
 
 @contextmanager
-def new_cluster(folder):
-    cluster = Cluster(folder)
-    cluster.start()
-    try:
-        yield cluster
-    finally:
-        cluster.stop()
-
-
-@contextmanager
-def running(command, cluster, folder):
+def running(command, url, folder):
     log = folder / "log"
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -107,7 +62,12 @@ def running(command, cluster, folder):
             [sys.executable, "-m", *command.format(fd=listener.fileno()).split()],
             cwd=EXAMPLES,
             # gunicorn keeps a control socket under one of these two.
-            env={**os.environ, **cluster.environ, "HOME": folder, "XDG_RUNTIME_DIR": folder},
+            env={
+                **os.environ,
+                "RATELIMITLY_AUTH_KEY": url,
+                "HOME": folder,
+                "XDG_RUNTIME_DIR": folder,
+            },
             pass_fds=[listener.fileno()],
             stdout=stack.enter_context(log.open("w")),
             stderr=subprocess.STDOUT,
@@ -116,7 +76,6 @@ def running(command, cluster, folder):
         stack.callback(process.terminate)
         site = Site(listener.getsockname()[1])
         site.workers = int(found[1]) if (found := re.search(r"--workers (\d)", command)) else 1
-        site.cluster = cluster
         yield site
     assert not re.search("Traceback|Lifespan error|ERROR", log.read_text()), log.read_text()
     assert 500 not in site.statuses

@@ -98,7 +98,7 @@ def test_nothing_that_a_caller_puts_in_forwarded_changes_its_key(raw, forged, ho
 
 
 @pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-For"])
-@pytest.mark.parametrize("piece", ['\\"', '"', ";", ":", f"{PROXY},"])
+@pytest.mark.parametrize("piece", ['\\"', '"', ";", ":", ",", f"{PROXY},"])
 def test_a_huge_header_is_read_quickly(raw, header, piece):
     started = time.process_time()
     assert key_of(raw, piece * 50_000 + PROXY, header=header, trusted_proxies=[PROXY]) == PROXY
@@ -124,3 +124,32 @@ def test_a_header_that_is_never_read_or_never_sent_is_warned_of(raw, caplog):
     never_read, never_sent = caplog.messages
     assert "not read without trusted_proxies" in never_read
     assert "is missing although trusted_hops=1" in never_sent
+
+
+@pytest.mark.parametrize("trust", [{"trusted_proxies": ["10.0.0.0/8"]}, {"trusted_hops": 2}])
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ("X-Forwarded-For", f"{CALLER}, ,10.0.0.2"),
+        ("X-Forwarded-For", f",{CALLER},10.0.0.2,,"),
+        ("Forwarded", f"for={CALLER}, ,for=10.0.0.2"),
+        ("Forwarded", f"for={CALLER},;,for=10.0.0.2, "),
+    ],
+)
+def test_empty_elements_are_skipped(raw, caplog, header, value, trust):
+    assert (key_of(raw, value, header=header, **trust), caplog.messages) == (CALLER, [])
+
+
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded", "X-Real-IP"])
+@pytest.mark.parametrize("peer", [PROXY, "127.0.0.1", "::1", None])
+def test_a_proxy_that_nobody_trusts_is_told_of_once(raw, caplog, peer, header):
+    key = by_address()
+    alone = key(raw(peer=peer))
+    assert [key(raw(peer=peer, headers=[(header, CALLER)])) for _ in range(3)] == [alone] * 3
+    assert ["trusted_proxies" in line for line in caplog.messages] == [True]
+
+
+def test_a_forger_outside_or_a_server_that_reads_the_header_is_not_told_of(raw, caplog):
+    assert key_of(raw, PROXY, peer=CALLER) == CALLER
+    assert key_of(raw, f"{PROXY}, 10.0.0.2", peer=PROXY) == PROXY
+    assert caplog.messages == []

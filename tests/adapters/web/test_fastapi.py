@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, WebSocket
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Security, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 
@@ -13,15 +13,16 @@ from ratelimitly.asyncio import Client
 from ratelimitly.web import Response, by_header
 from ratelimitly.web.fastapi import Limiter
 
-from .helpers import Answer, buckets, client_options, messages_from, questions, scope_for
+from .helpers import ask_asgi as ask
+from .helpers import client_options, messages_from, scope_for, used
 from .test_asgi import CONNECT, served
 
 PLAN = Limit("plan", "2/hour")
 
 
 @pytest.fixture
-def client(cluster):
-    client = Client(**client_options(cluster))
+def client():
+    client = Client("memory://")
     yield client
     client.close()
 
@@ -34,12 +35,6 @@ def app():
 @pytest.fixture
 def limiter(app, client):
     return Limiter(app, client=client, on_unavailable="deny", rate_headers=True)
-
-
-def ask(app, path, **options):
-    start, *rest = asyncio.run(messages_from(app, scope_for(path, **options)))
-    headers = [(name.decode(), value.decode()) for name, value in start["headers"]]
-    return Answer(start["status"], headers, b"".join(each["body"] for each in rest))
 
 
 def statuses(app, count, path, **options):
@@ -83,7 +78,7 @@ def test_limits_follow_the_signed_in_user_and_headers_reach_any_response(app, li
     assert (statistics.granted, statistics.refused, statistics.exempt) == (2, 1, 3)
 
 
-def test_all_levels_are_one_question_with_the_documented_buckets(client, cluster):
+def test_all_levels_apply_with_the_documented_buckets(client):
     limiter = Limiter(client=client, on_unavailable="deny")
     app = FastAPI(dependencies=[limiter.limit("9/hour")])
     limiter.init_app(app)
@@ -94,10 +89,18 @@ def test_all_levels_are_one_question_with_the_documented_buckets(client, cluster
     for version in ("v1", "v2"):
         assert ask(app, f"/{version}/orders/5", headers=user("ada")).status == 200
     shared = Limit("orders", "8/hour").per("address", "192.0.2.1"), PLAN.per("ada")
-    assert questions(cluster) == [
-        buckets(Limit(f"GET /{each}/orders/{{id}}", "9/hour").per("address", "192.0.2.1"), *shared)
-        for each in ("v1", "v2")
-    ]
+    own = [Limit(f"GET /{each}/orders/{{id}}", "9/hour") for each in ("v1", "v2")]
+    assert used(*[each.per("address", "192.0.2.1") for each in own], *shared) == [1, 1, 2, 2]
+
+
+def test_neighbouring_limits_are_one_request_to_the_service(cluster):
+    client = Client(**client_options(cluster))
+    limiter = Limiter(client=client, on_unavailable="deny")
+    limiter.init_app(app := FastAPI(dependencies=[limiter.limit("9/hour")]))
+    route(app, "/a", limiter.limit("1/hour", key=by_header("User")), limiter.limit(PLAN))
+    assert statuses(app, 2, "/a") == [200, 429]
+    assert [len(each.resources) for each in cluster.replicas[0].charges] == [3]
+    client.close()
 
 
 def test_a_denial_by_one_limit_spends_nothing_of_another(app, limiter):
@@ -163,11 +166,104 @@ def test_exempt_routes_and_the_openapi_document(app, limiter):
     assert "Retry-After" in responses["/v1/b"]["429"]["headers"]
 
 
-def test_mounted_applications_have_their_own_buckets(app, limiter):
+def hidden(app):
+    return lambda scope, receive, send: app(scope, receive, send)
+
+
+@pytest.mark.parametrize("wrap", [lambda app: app, CORSMiddleware, hidden])
+@pytest.mark.parametrize("has_own_limiter", [False, True])
+def test_mounted_applications_have_their_own_buckets(app, limiter, client, wrap, has_own_limiter):
     for prefix in ("/v1", "/v2"):
-        app.mount(prefix, inner := FastAPI())
-        route(inner, "/a", limiter.limit("1/hour"))
+        app.mount(prefix, wrap(inner := FastAPI()))
+        own = Limiter(inner, client=client, on_unavailable="deny") if has_own_limiter else limiter
+        route(inner, "/a", own.limit("1/hour"))
     assert statuses(app, 2, "/v1/a") + statuses(app, 2, "/v2/a") == [200, 429] * 2
+    assert used(Limit("GET /v2/a", "1/hour").per("address", "192.0.2.1")) == [1]
+
+
+def test_each_mount_of_one_application_has_buckets_that_no_caller_can_vary(app, limiter):
+    route(inner := FastAPI(), "/a", limiter.limit("1/hour"))
+    for prefix in ("/v1", "/v2", "/t/{tenant}"):
+        app.mount(prefix, inner)
+    paths = ["/v1/a", "/v2/a", "/t/x/a", "/t/y/a", "/v1/a"]
+    assert [ask(app, path).status for path in paths] == [200, 200, 200, 429, 429]
+
+
+def test_a_key_may_need_the_sign_in(app, limiter):
+    async def sign_in(request: Request, user: str = Depends(current_user)):
+        request.state.user = user
+
+    async def user_key(request: Request, _=Depends(sign_in)):  # noqa: B008
+        return request.state.user
+
+    async def size(n: int = 1):
+        return n
+
+    route(app, "/a", limiter.limit("2/hour", key=Depends(user_key), cost=Depends(size)))
+    assert statuses(app, 3, "/a", headers=user("ada")) == [200, 200, 429]
+    assert statuses(app, 2, "/a", headers=user("bob"), query="n=2") == [200, 429]
+    assert ask(app, "/a").status == 401
+    assert used(Limit("GET /a", "2/hour").per("key", "ada")) == [2]
+
+
+def test_a_flood_is_refused_before_the_sign_in_runs(app, limiter):
+    def sign_in():
+        attempts.append(1)
+        raise HTTPException(401)
+
+    attempts = []
+    route(app, "/a", limiter.limit("2/hour"), limiter.limit("9/hour", key=Depends(sign_in)))
+    assert (statuses(app, 4, "/a"), len(attempts)) == ([401, 401, 429, 429], 2)
+
+
+def test_a_limit_under_two_security_scopes_is_charged_once(app, limiter):
+    limited = limiter.limit(plan_limits)
+
+    async def guarded(_=limited):
+        pass
+
+    route(app, "/a", Security(guarded, scopes=["read"]), Security(guarded, scopes=["write"]))
+    assert statuses(app, 3, "/a", headers=user("ada")) == [200, 200, 429]
+
+
+@pytest.mark.skipif(not hasattr(FastAPI, "frontend"), reason="this FastAPI has no frontend")
+def test_a_frontend_is_served_under_the_applications_limit(client, tmp_path):
+    (tmp_path / "index.html").write_text("hello")
+    limiter = Limiter(client=client, on_unavailable="deny")
+    limiter.init_app(app := FastAPI(dependencies=[limiter.limit("2/hour")]))
+    app.frontend("/", directory=tmp_path)
+    assert [ask(app, "/").body, *statuses(app, 2, "/index.html")] == [b"hello", 200, 429]
+
+
+def test_override_defaults_replaces_only_what_is_above(client):
+    def wide(rate, **options):
+        return limiter.limit(rate, override_defaults=True, **options)
+
+    limiter = Limiter(client=client, on_unavailable="deny")
+    limiter.init_app(app := FastAPI(dependencies=[limiter.limit("1/hour")]))
+    router, other = (
+        APIRouter(dependencies=[limiter.limit("2/hour")]),
+        APIRouter(dependencies=[wide("3/hour")]),
+    )
+    route(app, "/direct", wide("4/hour"))
+    route(router, "/plain")
+    route(router, "/wide", wide("4/hour"))
+    route(router, "/siblings", limiter.limit("3/hour"), wide("4/hour"), wide("5/day"))
+    route(router, "/post", wide("4/hour", methods="POST"))
+    route(other, "/inherited")
+    route(other, "/own", wide("4/hour"))
+    app.include_router(router, dependencies=[limiter.limit("1/day")])
+    app.include_router(other)
+    paths = ["/direct", "/plain", "/wide", "/siblings", "/post", "/inherited", "/own"]
+    assert [statuses(app, 5, path).count(200) for path in paths] == [4, 1, 4, 3, 1, 3, 4]
+
+
+def test_a_plain_function_can_reset_by_name(app, limiter):
+    @app.get("/a", dependencies=[limiter.limit("1/hour", name="own"), limiter.limit(PLAN)])
+    def in_a_thread():
+        return limiter.reset("own")
+
+    assert [ask(app, "/a").body[:4] for _ in range(3)] == [b"true", b"true", b'{"de']
 
 
 def test_a_websocket_handshake_is_limited(app, limiter):
@@ -210,7 +306,9 @@ def test_a_slow_route_trips_its_guard(app, limiter):
     assert statuses(app, 2, "/a") == [200, 503]
 
 
-def test_the_servers_are_looked_up_at_start_up(app, limiter, client):
+def test_the_servers_are_looked_up_at_start_up(app, cluster):
+    Limiter(app, client=(client := Client(**client_options(cluster))), on_unavailable="deny")
+
     async def main():
         async with served(app):
             return client.statistics().endpoints
@@ -240,9 +338,11 @@ def test_slowapis_habits_name_the_fix(limiter):
         limiter.limit("1/s")(current_user)
     with pytest.raises(TypeError, match="lambda request: "):
         limiter.limit("1/s", key=lambda: "ada")
+    with pytest.raises(TypeError, match=r"leave Depends\(\) out"):
+        route(FastAPI(), "/a", Depends(limiter.limit("1/s")))
 
 
-def test_a_refusal_after_a_failed_sign_in_passes_handlers_and_other_middleware(app, client):
+def test_a_refusal_before_a_sign_in_passes_handlers_and_other_middleware(app, client):
     app.add_middleware(CORSMiddleware, allow_origins=["*"])
     limiter = Limiter(app, client=client, on_unavailable="deny")
     app.add_exception_handler(429, lambda request, error: PlainTextResponse("later", 429))

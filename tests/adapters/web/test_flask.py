@@ -1,23 +1,26 @@
 """The Flask integration."""
 
+import gc
 import time
+import weakref
 from functools import wraps
 
 import pytest
 from flask import Blueprint, Flask, abort, g, request
 from flask.views import MethodView
+from werkzeug.exceptions import HTTPException
 
 from ratelimitly import Guard, Limit
 from ratelimitly.blocking import Client
 from ratelimitly.web import Response, by_address
 from ratelimitly.web.flask import Limiter
 
-from .helpers import buckets, client_options, questions
+from .helpers import client_options, used
 
 
 @pytest.fixture
-def client(cluster):
-    with Client(**client_options(cluster)) as client:
+def client():
+    with Client("memory://") as client:
         yield client
 
 
@@ -75,7 +78,7 @@ def test_defaults_hold_for_each_route_unless_replaced_or_exempt(app, limiter):
         assert limiter.judge.statistics().granted == 18
 
 
-def test_a_routes_limits_are_one_question_with_the_documented_buckets(app, limiter, cluster):
+def test_added_limits_all_apply_with_the_documented_buckets(app, limiter):
     shop, api = Blueprint("shop", "shop"), Limit("api", "9/hour")
     limiter.limit("8/hour", override_defaults=False)(shop)
     by_user = limiter.limit("5/hour; 6/day", key=lambda: g.user, override_defaults=False)
@@ -85,23 +88,126 @@ def test_a_routes_limits_are_one_question_with_the_documented_buckets(app, limit
     assert answer.headers["X-RateLimit-Remaining"] == "2"
     by_ip = [each.per("address", "127.0.0.1") for each in Limit.many("shop.a", "3/hour; 8/hour")]
     by_key = [each.per("key", "ada") for each in Limit.many("shop.a", "5/hour; 6/day")]
-    assert questions(cluster) == [buckets(*by_ip, *by_key, api)]
+    assert used(*by_ip, *by_key, api) == [1] * 5
 
 
-def test_failed_sign_ins_are_held_to_the_defaults(app, limiter):
-    route(app, "/a", signed_in, limiter.limit("5/hour", key=lambda: g.user))
-    app.register_error_handler(429, lambda error: ("slow down", 429))
-    assert statuses(app, 4, "/a") == [401, 401, 401, 429]
-    refused = app.test_client().get("/a")
-    assert (refused.text, refused.headers["Retry-After"]) == ("slow down", "3600")
-    assert served(app, "/a", headers={"User": "ada"}) == 5
+def test_neighbouring_limits_are_one_request_to_the_service(app, cluster):
+    with Client(**client_options(cluster)) as client:
+        limiter = Limiter(app, client=client, on_unavailable="deny", default_limits="9/hour")
+        route(app, "/a", limiter.limit("1/hour", override_defaults=False))
+        route(app, "/b", limiter.limit("5/hour"), limiter.limit("1/hour", key=lambda: "ada"))
+        assert statuses(app, 2, "/a") + statuses(app, 2, "/b") == [200, 429] * 2
+    assert [len(each.resources) for each in cluster.replicas[0].charges] == [2, 2]
+
+
+def test_a_request_that_misses_the_decorator_is_refused_before_the_work_or_never(app, limiter):
+    @app.after_request
+    def allow_any_origin(response):
+        response.headers["Access-Control-Allow-Origin"] = "*"
+        return response
+
+    route(app, "/replaced", signed_in, limiter.limit("5/hour", key=lambda: g.user))
+    route(app, "/added", signed_in, limiter.limit("5/hour", override_defaults=False))
+    assert statuses(app, 5, "/replaced") == [401] * 5
+    assert statuses(app, 3, "/added") == [401] * 3
+    refused = app.test_client().get("/added")
+    assert (refused.status_code, refused.headers["Access-Control-Allow-Origin"]) == (429, "*")
+
+
+def test_a_sign_in_that_fails_in_a_later_before_request_counts(app, limiter):
+    app.before_request(lambda: abort(401))
+    route(app, "/default")
+    route(app, "/own", limiter.limit("1/hour"))
+    assert statuses(app, 4, "/default") == [401, 401, 401, 429]
+    assert statuses(app, 2, "/own") == [401, 429]
+
+
+def test_only_an_automatic_options_is_free(app, limiter):
+    route(app, "/a", limiter.limit("1000/hour"))
+    route(app, "/b")
+    route(app, "/own", methods=["OPTIONS"])
+    assert [served(app, path, method="OPTIONS") for path in ("/a", "/b", "/own")] == [6, 6, 3]
+
+
+@pytest.mark.parametrize("path", ["/nowhere", "/gone"])
+@pytest.mark.parametrize("caught", [404, HTTPException])
+def test_a_limit_on_an_error_handler(app, limiter, path, caught):
+    @app.errorhandler(caught)
+    @limiter.limit("2/hour")
+    def handle(error):
+        return "handled", error.code
+
+    app.get("/gone")(lambda: abort(404))
+    assert statuses(app, 3, path) == [404, 404, 429]
+
+
+def test_a_handlers_refusal_gives_back_nothing_of_the_route(app, limiter):
+    app.register_error_handler(401, limiter.limit("0/hour")(lambda error: "never"))
+    route(app, "/a", limiter.limit("2/hour"), signed_in)
+    assert statuses(app, 2, "/a") + statuses(app, 1, "/a", headers={"User": "ada"}) == [429] * 3
+
+
+def test_limits_that_count_different_requests_have_their_own_buckets(app, limiter):
+    class Orders(MethodView):
+        @limiter.limit("1/hour")
+        def get(self):
+            return "ok"
+
+        @limiter.limit("1/hour")
+        def post(self):
+            return "ok"
+
+    both = {"methods": ["GET", "POST"]}
+    route(app, "/a", *(limiter.limit("1/hour", methods=each) for each in ("GET", "POST")), **both)
+    route(app, "/b", limiter.limit("3/hour", methods="POST"), **both)
+    app.add_url_rule("/c", view_func=Orders.as_view("c"))
+    found = [
+        served(app, path, method=each) for path in ("/a", "/b", "/c") for each in both["methods"]
+    ]
+    assert found == [1, 1, 3, 3, 1, 1]
+    assert used(Limit("a", "1/hour").per("address", "127.0.0.1")) == [1]
+
+
+def test_a_limit_made_for_each_request_applies_and_keeps_no_memory(app, limiter):
+    class Key:
+        def __call__(self):
+            return "ada"
+
+    def helper():
+        return "ok"
+
+    @app.get("/a")
+    def view():
+        keys.add(key := Key())
+        return limiter.limit("2/hour", key=key)(helper)()
+
+    keys = weakref.WeakSet()
+    assert statuses(app, 3, "/a") == [200, 200, 429]
+    gc.collect()
+    assert not keys
+
+
+def test_flask_limiters_config_is_honoured_or_refused(client):
+    def configured(settings=(), **config):
+        app = Flask("shop")
+        app.config.update(config)
+        Limiter(app, **dict(settings))
+        route(app, "/a")
+        return app
+
+    needed = {"client": client, "on_unavailable": "deny"}
+    assert served(configured(needed, RATELIMIT_DEFAULT="2/hour"), "/a") == 2
+    assert served(configured(RATELIMIT_DEFAULT="2/hour", RATELIMIT_ENABLED="False"), "/a") == 6
+    with pytest.raises(ValueError, match=r"RATELIMIT_KEY_PREFIX .* use prefix="):
+        configured(needed, RATELIMIT_KEY_PREFIX="shop")
+    configured({**needed, "shadow": True}, RATELIMIT_STRATEGY="fixed-window")
 
 
 def test_limits_on_both_sides_of_a_sign_in(app, limiter):
     by_user = limiter.limit("1/hour", key=lambda: g.user)
     route(app, "/a", limiter.limit("4/hour"), signed_in, by_user)
     assert statuses(app, 2, "/a", headers={"User": "ada"}) == [200, 429]
-    assert statuses(app, 3, "/a") == [401, 401, 429]
+    assert statuses(app, 4, "/a") == [401, 401, 401, 429]
 
 
 def test_blueprints_nest(app, limiter):
@@ -115,16 +221,6 @@ def test_blueprints_nest(app, limiter):
     outer.register_blueprint(free)
     app.register_blueprint(outer)
     assert [served(app, path) for path in ("/a", "/b", "/c")] == [4, 6, 1]
-
-
-def test_a_decorator_above_the_route_still_limits(app, limiter):
-    @limiter.limit("5/hour")
-    @limiter.limit("4/hour")
-    @app.get("/a")
-    def view():
-        return "ok"
-
-    assert served(app, "/a") == 4
 
 
 def test_async_and_class_based_views(app, limiter):

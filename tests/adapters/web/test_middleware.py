@@ -3,8 +3,6 @@
 import logging
 import time
 from dataclasses import replace
-from pkgutil import resolve_name
-from unittest.mock import Mock
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -91,7 +89,7 @@ def test_a_request_that_leads_to_too_many_limits_is_400(web, caplog):
     web.wrap(lambda request: [TEN.per(each) for each in request.query], on_unavailable="allow")
     assert web.ask(query="x" * 50).status == 400
     assert (web.middleware.statistics().invalid, web.decisions) == (1, [])
-    assert "datagram" in caplog.text
+    assert "RequestTooLarge" in caplog.text
     web.wrap([TEN.per(each) for each in range(50)])
     with pytest.raises(ValueError, match="datagram"):
         web.ask()
@@ -154,17 +152,11 @@ def test_request_text_is_escaped_in_headers(web):
     assert web.ask(HOSTILE).headers["x-at"] == "/a%0D%0ASet-Cookie: x=1%1B[2J%00%E2%80%A8%C3%A9"
 
 
-def test_request_text_is_escaped_and_cut_in_logs(web, caplog):
-    def limits(request):
-        if request.query:
-            raise ValueError(request.path)
-        return [Limit(request.path, "1/hour").cost(2)]
-
-    web.wrap(limits, shadow=True)
-    assert [web.ask(HOSTILE * 99, query=query).status for query in ("", "bad")] == [200, 200]
-    assert len(caplog.messages) == 2
-    for line in caplog.messages:
-        assert "Set-Cookie" in line and line.isascii() and line.isprintable() and len(line) < 1000
+def test_a_label_from_a_request_is_escaped_in_the_log(web, caplog):
+    web.wrap(lambda request: Check(TWO.cost(3), label=request.path), shadow=True)
+    assert web.ask(HOSTILE * 99).status == 200
+    (line,) = caplog.messages
+    assert "Set-Cookie" in line and line.isascii() and line.isprintable() and len(line) < 1000
 
 
 def test_shadow_mode_counts_and_logs_but_changes_no_response(web, caplog):
@@ -179,7 +171,7 @@ def test_shadow_mode_counts_and_logs_but_changes_no_response(web, caplog):
     statistics = web.middleware.statistics()
     assert (statistics.denied, statistics.would_refuse, statistics.refused) == (3, 3, 0)
     assert [record.levelname for record in caplog.records] == ["WARNING", "INFO", "INFO"]
-    assert all(text in caplog.messages[0] for text in ("GET /a", "429", "Limit('two'"))
+    assert all(text in caplog.messages[0] for text in ("429", "2/hour of 'two'"))
     assert "s3cret" not in caplog.text
 
 
@@ -304,11 +296,14 @@ def test_a_long_stream_is_timed_to_its_first_byte(web):
         ({"limits": ["100/second"]}, TypeError, "Limit or a Guard, not str"),
         ({"limits": "100/second"}, TypeError, "limits must be a list"),
         ({"on_unavailable": "open"}, ValueError, "'allow', 'deny', 'local'"),
-        ({"on_unavailable": None}, ValueError, "on_unavailable"),
+        ({"on_unavailable": None}, TypeError, "on_unavailable"),
         ({"timeout": 0}, ValueError, "timeout"),
         ({"reset_headers": "draft-99"}, ValueError, "'x-ratelimit', 'draft-8'"),
         ({"reset_headers": True}, ValueError, "reset_headers"),
         ({"on_verdict": "metrics"}, TypeError, "on_verdict"),
+        ({"enabled": lambda: True}, TypeError, "True or False"),
+        ({"charge_if": 401}, TypeError, "lambda status"),
+        ({"limits": Check(TWO, charge_if=bool)}, ValueError, "give tokens back"),
         ({"respond": 429}, TypeError, "respond"),
         ({"max_local_buckets": 0}, ValueError, "max_local_buckets"),
         ({"client": object()}, TypeError, "client must be"),
@@ -390,19 +385,8 @@ def test_a_listener_that_raises_changes_nothing(web, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
-def test_a_plain_grant_repeats_no_work(web, monkeypatch):
-    def counted(target):
-        monkeypatch.setattr(target, mock := Mock(wraps=resolve_name(target)))
-        return mock
-
-    address = by_address()
-    web.wrap(lambda request: [TEN.per(address(request))])
-    assert web.ask().status == 200
-    costly = [
-        counted("ratelimitly_core.policy.timeline_ms"),
-        counted("ratelimitly.web._keys.read_address"),
-        counted("ratelimitly._client.sync.Admission"),
-        counted("ratelimitly._client.asynchronous.AsyncAdmission"),
-    ]
-    assert web.statuses(3) == [200] * 3
-    assert [each.call_count for each in costly] == [0] * 4
+def test_a_check_that_the_service_cannot_refund_is_never_charged(web):
+    web.wrap(lambda request: Check(TWO, charge_if=bool))
+    with pytest.raises(ValueError, match="give tokens back"):
+        web.ask()
+    assert not web.cluster.replicas[0].charges

@@ -1,4 +1,4 @@
-"""The request view, the key functions, responses and the local stand-in."""
+"""The request view, the key functions and responses."""
 
 from ipaddress import ip_network
 
@@ -159,8 +159,3 @@ def decision(deficit, latency_ms):
 def test_from_an_outcome_to_a_status(outcome, status, retry_after):
     response = response_for(outcome)
     assert (response.status, response.headers) == (status, {"Retry-After": retry_after})
-
-
-_limits = st.builds(
-    lambda name, cost: Limit(name, "5/second").cost(cost), st.sampled_from("abc"), st.integers(0, 6)
-)

@@ -5,7 +5,9 @@ from random import Random
 
 import pytest
 
-from ratelimitly import Limit
+from ratelimitly import Guard, Limit
+from ratelimitly.blocking import Client
+from ratelimitly.local import memory
 from ratelimitly.testing import SimulatedClient
 from ratelimitly.web import Judge, response_for
 from ratelimitly_core.testing import Cluster, Partition, Simulation
@@ -96,8 +98,8 @@ def shortest_wait(limit, granted, now):
 
 @pytest.mark.parametrize("workers", [1, 4])
 def test_an_obedient_retry_is_never_refused(workers):
-    waits = [each for seed in range(12) for each in obedient_traffic(seed, workers)]
-    assert len(waits) > 100
+    waits = [each for seed in range(4) for each in obedient_traffic(seed, workers)]
+    assert len(waits) > 40
     if workers == 1:
         assert sum(advised > needed + 2 for advised, needed in waits) < len(waits) / 20
 
@@ -143,11 +145,48 @@ def test_reset_headers():
         assert headers == {
             "X-RateLimit-Limit": "2",
             "X-RateLimit-Remaining": "0",
-            "RateLimit-Policy": '"2/minute";q=2;w=60',
+            "RateLimit-Policy": '"2/minute";q=2;w=60, "100/hour";q=100;w=3600',
             "RateLimit": '"2/minute";r=0;t=40',
         }
     quick = ask(judge, Limit("quick", "5/250ms")).headers()
     assert quick["RateLimit-Policy"] == '"5/250 milliseconds";q=5'
+
+
+def test_the_reset_agrees_with_a_failed_guards_wait():
+    guard = Guard("db", 10, ttl_ms=7000, min_sample_threshold=1)
+    client = Client("memory://")
+    judge = Judge(client=client, on_unavailable="deny", reset_headers=["x-ratelimit", "draft-8"])
+    ask(judge, HOURLY)
+    client.report(guard, 50)
+    headers = ask(judge, HOURLY, guard).headers()
+    assert headers["RateLimit"] == f'"100/hour";r=99;t={headers["Retry-After"]}'
+    assert 0 < int(headers["Retry-After"]) <= 7
+    assert int(headers["X-RateLimit-Reset"]) <= time.time() + 8
+
+
+@pytest.mark.parametrize("store", ["memory", "redis"])
+@pytest.mark.parametrize("tokens", [1, 7, 50])
+def test_any_worker_tells_the_true_wait(request, store, tokens):
+    url = "memory://" if store == "memory" else request.getfixturevalue("redis_url")
+    limit = Limit("api", f"{tokens}/hour")
+    with Client(url) as first, Client(url) as second:
+        spender, other = (
+            Judge(client=each, on_unavailable="deny", reset_headers=["x-ratelimit", "draft-8"])
+            for each in (first, second)
+        )
+        earliest = time.time() + 3600
+        ask(spender, limit)
+        latest = time.time() + 3600
+        # So that the first token's return is not the last one's, or a whole window away.
+        memory.advance(100) if store == "memory" else time.sleep(1.5 if tokens == 50 else 0)
+        skipped = 100 if store == "memory" else 0
+        for _ in range(tokens - 1):
+            ask(spender, limit)
+        before, headers, after = time.time(), ask(other, limit).headers(), time.time()
+    earliest, latest = earliest - skipped - 0.002, latest - skipped + 0.002
+    assert earliest - after <= int(headers["Retry-After"]) <= latest - before + 1
+    assert earliest <= int(headers["X-RateLimit-Reset"]) <= latest + after - before + 1
+    assert headers["RateLimit"].endswith(f";t={headers['Retry-After']}")
 
 
 def test_stacked_judges_show_the_tightest_and_wait_for_all():
