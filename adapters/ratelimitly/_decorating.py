@@ -2,8 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
+
+_NOT_YET_RUN = (AbstractContextManager, AbstractAsyncContextManager, Generator, AsyncGenerator)
 
 
 def is_async(function: Any) -> bool:
@@ -14,9 +17,22 @@ def refuse_generator(decorator: str, function: Any) -> None:
     if _is_or_calls(inspect.isgeneratorfunction, function) or _is_or_calls(
         inspect.isasyncgenfunction, function
     ):
-        raise TypeError(
-            f"{decorator} can't time a generator from outside: use it as a block within"
-        )
+        raise generator_error(decorator)
+
+
+def has_not_run(function: Any, result: object) -> bool:
+    """Only its result tells `@contextmanager` from a decorator that runs the generator."""
+    if not (hasattr(function, "__wrapped__") and isinstance(result, _NOT_YET_RUN)):
+        return False
+    inner = inspect.unwrap(function)
+    return inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+
+
+def generator_error(decorator: str) -> TypeError:
+    return TypeError(
+        f"{decorator} can't time a context manager or a generator from outside: use it as a "
+        "`with` block around the `yield` within"
+    )
 
 
 def _is_or_calls(is_kind: Callable[[object], bool], function: Any) -> bool:

@@ -36,7 +36,7 @@ from ._membership import NO_SERVERS, Server, keep_oldest
 from ._outbox import Outbox
 from ._pending_reports import PendingReports
 from ._queue import Queue
-from ._request import DELIVERING, ENDED, GONE, IN_FLIGHT, QUEUED, EngineRequest, Plan
+from ._request import DELIVERING, ENDED, GONE, IN_FLIGHT, QUEUED, EngineRequest, PolicyPlan
 from ._sealer import Sealer
 from ._statistics import Counters, FrozenCounts, Statistics
 from ._steering import Steering, SteeringPace
@@ -91,7 +91,7 @@ class Engine:
         self._auth_info = auth_info
         self._window_size_ms_max = auth_info.rate_window_size_ms_max
         self._policy = default_request_policy() if policy is None else policy
-        self._plan: Plan | None = Plan(self._policy, auth_info.dedup_ttl_ms_max)
+        self._plan: PolicyPlan | None = PolicyPlan(self._policy, auth_info.dedup_ttl_ms_max)
         self._dns_srv = dns_srv or auth_info.default_dns_srv
         self._max_queued = require_int("max_queued", max_queued, 0)
         require_number("dns_wait_ms", dns_wait_ms)
@@ -184,7 +184,7 @@ class Engine:
         """
         plan = self._plan
         if plan is None:
-            plan = self._plan = Plan(self._policy, self._auth_info.dedup_ttl_ms_max)
+            plan = self._plan = PolicyPlan(self._policy, self._auth_info.dedup_ttl_ms_max)
         pdu = encode_request(
             resources, guards, label, plan.horizon_ms, self._window_size_ms_max, self._sealer.room
         )

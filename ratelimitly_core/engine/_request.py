@@ -42,7 +42,7 @@ MOVES: Final[dict[RequestState, set[RequestState]]] = {
 }
 
 
-class Plan:
+class PolicyPlan:
     """A policy, checked against the key and worked out in milliseconds."""
 
     __slots__ = ("completion_delivery", "ends_ms", "first_round_ms", "horizon_ms", "replay_count")
@@ -65,7 +65,7 @@ class EngineRequest:
     )
 
     def __init__(
-        self, handle: int, pdu: bytes, plan: Plan, submitted_ms: float, give_up_ms: float
+        self, handle: int, pdu: bytes, plan: PolicyPlan, submitted_ms: float, give_up_ms: float
     ) -> None:
         self.handle = handle
         self.pdu = pdu

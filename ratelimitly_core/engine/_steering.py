@@ -18,7 +18,6 @@ def steering_ports(current_port: int) -> Iterator[int]:
 class _PortChange:
     def __init__(self, at_ms: float) -> None:
         self.at_ms = at_ms
-        self.successor: dict[None, _PortChange] = {}
 
 
 class SteeringPace:
@@ -33,7 +32,7 @@ class SteeringPace:
         if now_ms < last.at_ms + _MIN_INTERVAL_MS:
             return False
         change = _PortChange(now_ms)
-        self.last_change = winner = last.successor.setdefault(None, change)
+        self.last_change = winner = vars(last).setdefault("successor", change)
         return winner is change
 
 

@@ -25,8 +25,8 @@ from .requests import (
 )
 
 _Result = TypeVar("_Result")
-Plan: TypeAlias = Generator[Any, Any, _Result]
-RunScript = Callable[[bytes, Parts], Plan[bytes]]
+Conversation: TypeAlias = Generator[Any, Any, _Result]
+RunScript = Callable[[bytes, Parts], Conversation[bytes]]
 """From an operation's name and its parts to the script's reply. It may raise `NoDecision`."""
 
 _SPENT: dict[int, Spent] = {ord("f"): "charged", ord("o"): "carried", ord("u"): "unpaid"}
@@ -41,7 +41,7 @@ class Operations:
         self._run_script = run_script
         self._slot_of = slot_of
 
-    def decide(self, operation: bytes, parts: Parts) -> Plan[bytes]:
+    def decide(self, operation: bytes, parts: Parts) -> Conversation[bytes]:
         """The reply that one server would give to "take" or "peek", from the slots in turn.
 
         Once one slot has denied, the rest are only read, and the earlier ones are given back.
@@ -73,7 +73,7 @@ class Operations:
 
     def spend(
         self, amounts: list[Amount], keep: Callable[[list[Amount]], object]
-    ) -> Plan[list[tuple[Limit, Spent]]]:
+    ) -> Conversation[list[tuple[Limit, Spent]]]:
         """What was surely not charged goes to `keep`, and then `NoDecision` is raised."""
         by_key = {self._keys.of_bucket(amount[0]): amount for amount in amounts}
         outcomes, failure = [], None
@@ -91,7 +91,7 @@ class Operations:
             raise failure
         return outcomes
 
-    def refund(self, receipt: object, amounts: list[Amount]) -> Plan[bool]:
+    def refund(self, receipt: object, amounts: list[Amount]) -> Conversation[bool]:
         """False for a grant from another store, or under another prefix."""
         rows = receipt.rows() if isinstance(receipt, Reply) else {}
         parts = {self._keys.of_bucket(each[0]): describe_bucket(*each) for each in amounts}
@@ -101,17 +101,19 @@ class Operations:
         yield from self._each_slot(b"refund", refunds)
         return True
 
-    def reset(self, limits: Sequence[Limit]) -> Plan[None]:
+    def reset(self, limits: Sequence[Limit]) -> Conversation[None]:
         return self._each_slot(b"reset", [(self._keys.of_bucket(each), b"") for each in limits])
 
-    def report(self, samples: list[ServiceLatencyReport]) -> Plan[None]:
+    def report(self, samples: list[ServiceLatencyReport]) -> Conversation[None]:
         parts = [(self._keys.of_tracker(each), describe_sample(each)) for each in samples]
         return self._each_slot(b"report", parts)
 
-    def warm_up(self) -> Plan[None]:
+    def warm_up(self) -> Conversation[None]:
         return self._each_slot(b"warm up", [(self._keys.prefix, b"")])
 
-    def _each_slot(self, operation: bytes, parts: Iterable[tuple[bytes, bytes]]) -> Plan[None]:
+    def _each_slot(
+        self, operation: bytes, parts: Iterable[tuple[bytes, bytes]]
+    ) -> Conversation[None]:
         for group in self._by_slot(parts):
             yield from self._run_script(operation, group)
 

@@ -1,5 +1,6 @@
 import functools
 import inspect
+from contextlib import contextmanager
 
 import pytest
 import trio
@@ -179,3 +180,17 @@ def test_a_sync_client_refuses_an_object_whose_call_is_async(view):
         with pytest.raises(TypeError, match="use an async client"):
             client.admit(Limit("api", "1/s"))(view)
         assert isinstance(client.admit(Limit("api", "1/s"))(AsyncView)(), AsyncView)
+
+
+def test_above_contextmanager_it_is_refused_and_reports_nothing():
+    guard = Guard("database", 50)
+    with sync_client() as client:
+
+        @client.admit(guard)
+        @contextmanager
+        def connection():
+            yield
+
+        with pytest.raises(TypeError, match="can't time a context manager"):
+            connection()
+        assert client.statistics().reports_sent == 0

@@ -18,6 +18,7 @@ PURE_MODULES = {
 PURE_NAMES = {
     "cryptography.exceptions.InvalidTag",
     "cryptography.hazmat.primitives.ciphers.aead.AESGCM",
+    "binascii.hexlify",
     "uuid.UUID",
     *(f"inspect.{name}" for name in ("isawaitable", "iscoroutine")),
     "inspect",  # to tell a coroutine function from a plain one

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from ratelimitly_core import Decision, Denied, Guard, Limit
 from ratelimitly_core.arguments import split
 
-from .._decorating import is_async, refuse_generator
+from .._decorating import generator_error, has_not_run, is_async, refuse_generator
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -77,7 +77,10 @@ class Admission(_Block):
         @functools.wraps(function)
         def admitted(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with self._copy():
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                if has_not_run(function, result):
+                    raise generator_error("admit()")
+                return result
 
         return admitted
 

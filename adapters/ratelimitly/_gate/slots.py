@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Awaitable, Callable, Coroutine
 from math import inf
 from typing import Any, Literal, ParamSpec, Self, TypeVar
 
@@ -17,7 +15,7 @@ from ratelimitly_core.flow import StrategyGate
 from ratelimitly_core.steps import Steps
 
 from .._client.runners import run, run_async
-from .._decorating import is_async, refuse_generator
+from .._decorating import generator_error, has_not_run, is_async, refuse_generator
 from .._lock import LockBusy
 from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, AsyncRuntime
 from .base import BaseGate
@@ -27,7 +25,6 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Outcome = Literal["succeeded", "failed", "abandoned"]
 
-_NOT_YET_RUN = (AbstractContextManager, AbstractAsyncContextManager, Generator, AsyncGenerator)
 _INSIDE_THE_GATE = (
     "this call was made from a strategy's method, or from a signal handler or finalizer that "
     "interrupted the gate, so the strategy could not be asked: try again afterwards"
@@ -197,20 +194,14 @@ class Slot(BaseSlot):
         refuse_generator("slot()", function)
         if is_async(function):
             raise TypeError("a Gate would block the loop: decorate this with an AsyncGate's slot()")
-        inner = inspect.unwrap(function)
-        wraps_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
 
         @functools.wraps(function)
         def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with Slot(self._gate, self._timeout) as slot:
                 result = function(*args, **kwargs)
-                # Only the result tells `@contextmanager` from a decorator that runs the generator.
-                if wraps_generator and isinstance(result, _NOT_YET_RUN):
+                if has_not_run(function, result):
                     slot.abandon()
-                    raise TypeError(
-                        "slot() can't time a context manager or a generator from outside: put "
-                        "`with gate.slot():` around the `yield` within"
-                    )
+                    raise generator_error("slot()")
                 return slot._judge(result)
 
         return gated

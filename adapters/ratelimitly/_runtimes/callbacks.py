@@ -62,11 +62,11 @@ class CallbackRuntime(ABC):
         return True
 
     @cached_property
-    def _shared_timers(self) -> "_Timers":
-        return _Timers(self)
+    def _shared_timers(self) -> "_SharedTimer":
+        return _SharedTimer(self)
 
 
-class _Timers:
+class _SharedTimer:
     """Any number of timers, on a loop's one."""
 
     def __init__(self, loop: CallbackRuntime) -> None:

@@ -122,10 +122,10 @@ def test_a_caller_joins_the_background_threads_crowd_only_while_it_keeps_up(
     with Client(**settings, socket_factory=Tap(note)) as client, ThreadPoolExecutor(20) as pool:
         client.warm_up()
         [lane] = client._store()._link._lanes
-        lane.borrower[None] = "somebody"
+        lane.loan["borrower"] = "somebody"
         for _ in range(20):
             pool.submit(outcome_of, lambda: client.check(ORDERS))
         settle(lambda: len(senders) >= 20)
-        lane.borrower.clear()
+        lane.loan.clear()
         assert outcome_of(lambda: client.check(ORDERS, timeout=0.2)) is TimedOut
         assert (threading.current_thread() not in senders) is joins

@@ -10,11 +10,11 @@ import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from ratelimitly_core import NoDecision, SendFailed
-from ratelimitly_core.redis.operations import Plan
+from ratelimitly_core.redis.operations import Conversation
 from ratelimitly_core.redis.requests import Parts
 
 from .location import Address, Location
-from .server import Exchange, Server, Threads
+from .server import Exchange, RedisNode, Threads
 
 SCRIPT = files("ratelimitly_core.redis").joinpath("script.lua").read_bytes()
 
@@ -31,27 +31,27 @@ class Router:
         self._threads = threads
         self._script = SCRIPT
         self._digest = sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
-        self._servers: dict[Address | None, Server] = {}
+        self._servers: dict[Address | None, RedisNode] = {}
         has_addresses = location.kind in ("server", "cluster")
         seeds = [self._server_at(each) for each in location.addresses] if has_addresses else []
         self._first = seeds[0] if seeds else self._server_at(None)
-        self._owners: list[Server | None] = (
+        self._owners: list[RedisNode | None] = (
             [None] * REDIS_CLUSTER_HASH_SLOTS if self.slot_of else []
         )
         self._next_map = 0.0
 
     @property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[RedisNode]:
         return list(self._servers.values())
 
-    def run_script(self, operation: bytes, parts: Parts) -> Plan[bytes]:
+    def run_script(self, operation: bytes, parts: Parts) -> Conversation[bytes]:
         slot = self.slot_of(next(iter(parts))) if self.slot_of else None
         server = self._first if slot is None else self._owners[slot] or self._first
         script: tuple[bytes, object] = b"EVALSHA", self._digest
         # As bytes, because hiredis crashes if a signal's handler raises while it formats an int.
         count = b"%d" % len(parts)
         first_commands: list[tuple[Any, ...]] = []
-        failures: dict[Server, NoDecision] = {}
+        failures: dict[RedisNode, NoDecision] = {}
         for _ in range(_MOST_TRIES):
             reply = yield (
                 server,
@@ -82,7 +82,7 @@ class Router:
             failure = SendFailed(f"the nodes of {self._location.name} disagree on who has a slot")
         raise failure
 
-    def _redirect(self, asked: Server, reply: Any) -> tuple[Server, list[tuple[Any, ...]]]:
+    def _redirect(self, asked: RedisNode, reply: Any) -> tuple[RedisNode, list[tuple[Any, ...]]]:
         owner = self._named_by(asked, reply.host, reply.port)
         if not isinstance(reply, redis.exceptions.MovedError):
             return owner, [(b"ASKING",)]  # the slot is on its way there
@@ -92,18 +92,18 @@ class Router:
         self._owners[reply.slot_id] = owner
         return owner, []
 
-    def _read_map(self, asked: Server) -> Plan[None]:
+    def _read_map(self, asked: RedisNode) -> Conversation[None]:
         """It only saves redirections, so it may fail."""
         ranges = yield asked, [(b"CLUSTER", b"SLOTS")]
         for first, last, (host, port, *_), *_ in ranges if isinstance(ranges, list) else ():
             owner = self._named_by(asked, (host or b"").decode(), port)
             self._owners[first : last + 1] = [owner] * (last + 1 - first)
 
-    def _named_by(self, asked: Server, host: str, port: int) -> Server:
+    def _named_by(self, asked: RedisNode, host: str, port: int) -> RedisNode:
         assert asked.address is not None
         return self._server_at((host or asked.address[0], port))  # no host means the same one
 
-    def _server_at(self, address: Address | None) -> Server:
+    def _server_at(self, address: Address | None) -> RedisNode:
         return self._servers.get(address) or self._servers.setdefault(
-            address, Server(self._location, address, self._threads)
+            address, RedisNode(self._location, address, self._threads)
         )

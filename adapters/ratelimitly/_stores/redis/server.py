@@ -19,7 +19,7 @@ import redis
 from redis.connection import AbstractConnection
 
 from ratelimitly_core import NoDecision, SendFailed, TimedOut
-from ratelimitly_core.redis.operations import Plan
+from ratelimitly_core.redis.operations import Conversation
 from ratelimitly_core.steps import Signal
 
 from ..._runtimes.base import Callback, do_nothing
@@ -50,7 +50,7 @@ class Exchange:
     A failure is sent as a reply too. Once begun, the plan runs to its end, even without a caller.
     """
 
-    server: "Server | None" = None
+    server: "RedisNode | None" = None
     """Where the next commands go, or `None` once it has ended."""
     commands: Commands
     result: Any = None
@@ -62,7 +62,7 @@ class Exchange:
     # Each side sets its own of these two, and then reads the other's.
     was_sent = is_withdrawn = False
 
-    def __init__(self, plan: Plan[Any]) -> None:
+    def __init__(self, plan: Conversation[Any]) -> None:
         self._plan = plan
         self.receive(None)
 
@@ -94,7 +94,7 @@ class Exchange:
         self.on_end(self)
 
 
-class Server:
+class RedisNode:
     def __init__(self, location: Location, address: Address | None, threads: Threads) -> None:
         self.address = address
         self.name = location.name_of(address)

@@ -17,7 +17,7 @@ from ratelimitly_core import (
 from ratelimitly_core.arguments import Amount, Query
 from ratelimitly_core.redis.decision import RedisDecision, Reply
 from ratelimitly_core.redis.known_waits import KnownWaits
-from ratelimitly_core.redis.operations import Operations, Plan
+from ratelimitly_core.redis.operations import Conversation, Operations
 from ratelimitly_core.redis.requests import GRANTED, Keys, Parts
 from ratelimitly_core.settling import Spent
 from ratelimitly_core.steps import Steps
@@ -155,7 +155,7 @@ class RedisStore(Store):
     def post_report(self, samples: list[ServiceLatencyReport]) -> None:
         self._waiters.post(Exchange(self._report(samples)))
 
-    def _report(self, samples: list[ServiceLatencyReport]) -> Plan[None]:
+    def _report(self, samples: list[ServiceLatencyReport]) -> Conversation[None]:
         try:
             yield from self._operations.report(samples)
         except NoDecision:
@@ -176,7 +176,7 @@ class RedisStore(Store):
             **counts,
         )
 
-    def _call(self, plan: Plan[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
+    def _call(self, plan: Conversation[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
         """It is left to a thread, so that neither an interrupt nor a cancellation cuts it short."""
         exchange = Exchange(_refuse() if self.queue.closed else plan)
         exchange.deadline_ms = self.now_ms() + max(self._longest_ms, least_wait_ms)
@@ -266,6 +266,6 @@ class RedisStore(Store):
             server.close()
 
 
-def _refuse() -> Plan[Any]:
+def _refuse() -> Conversation[Any]:
     raise ClientClosed
     yield

@@ -16,7 +16,7 @@ from ratelimitly_core import Complete
 from ..._runtimes.base import do_nothing, start_thread
 from ..._runtimes.polling import PollingRuntime, Waker
 from ..._runtimes.threads import Latch
-from .calls import Call, Start
+from .calls import DriverCall, Start
 from .driver import Driver
 
 _LINGER_MS = 1000
@@ -31,7 +31,7 @@ class NoThread(RuntimeError):
     """The thread could not be started, and the call has not begun."""
 
 
-def _sleep_until_ended(call: Call, latch: Latch, refusals: list[Exception]) -> None:
+def _sleep_until_ended(call: DriverCall, latch: Latch, refusals: list[Exception]) -> None:
     while call.outcome is None and not refusals:
         latch.wait(_NAP_SECONDS)
 
@@ -46,7 +46,7 @@ class BackgroundThread:
         self._jobs: deque[Callable[[], object]] = deque()
         # The thread that enters itself here has the job. Any other that was started ends at once.
         self._role: dict[str, int] = {}
-        self.callers: dict[Call, None] = {}
+        self.callers: dict[DriverCall, None] = {}
         self._jobs_since_slow = _PROMPT_JOBS
         self._waker = Waker()
         driver.runtime.listen(self._waker, self._waker.clear)
@@ -63,7 +63,7 @@ class BackgroundThread:
 
     def call(self, start: Start) -> Complete:
         latch = Latch()
-        call = Call(start, latch)
+        call = DriverCall(start, latch)
         refusals: list[Exception] = []
         job = partial(self._begin, call, self.driver.runtime.now_ms(), refusals)
         try:
@@ -82,7 +82,7 @@ class BackgroundThread:
         return call.outcome
 
     def post(self, start: Start) -> None:
-        self._hand_in(partial(self._begin, Call(start), self.driver.runtime.now_ms(), []))
+        self._hand_in(partial(self._begin, DriverCall(start), self.driver.runtime.now_ms(), []))
 
     def run(self, job: Callable[[], object]) -> None:
         """Have the thread do `job`, and don't wait for it."""
@@ -137,7 +137,7 @@ class BackgroundThread:
         except RuntimeError as error:
             raise NoThread(error) from error
 
-    def _begin(self, call: Call, called_ms: float, refusals: list[Exception]) -> None:
+    def _begin(self, call: DriverCall, called_ms: float, refusals: list[Exception]) -> None:
         if call.outcome is not None or call.handle in self.driver.calls:
             return  # the job is being repeated
         if isinstance(start := call.start, tuple) and (timeout_ms := start[3]) is not None:

@@ -46,7 +46,7 @@ def close_gracefully(engine: Engine, now_ms: float) -> int:
     return engine.close(now_ms=now_ms)
 
 
-class Call:
+class DriverCall:
     """One call under way. `signal` is set once it has its `outcome`."""
 
     __slots__ = ("handle", "outcome", "signal", "start")

@@ -16,7 +16,7 @@ from ratelimitly_core.waiting.debts import Debts
 
 from ..._lock import STATE_LOCK
 from ..base import FORGIVEN
-from .calls import Call
+from .calls import DriverCall
 from .driver import Driver
 from .links import Link
 
@@ -27,7 +27,7 @@ class _Payment:
     def __init__(self, limit: Limit, now_ms: float, on_end: Callable[["_Payment"], None]) -> None:
         self.limit = limit
         self.asked_ms = now_ms
-        self.call = Call(([limit], (), None, None), self)
+        self.call = DriverCall(([limit], (), None, None), self)
         self._on_end = on_end
 
     def set(self) -> None:

@@ -18,7 +18,7 @@ from ..._environment import DNS_SERVER_VARIABLE, parse_dns_server
 from .side_by_side import Job, run_side_by_side
 
 if TYPE_CHECKING:
-    from .dns_queries import Address, Resolver, Service
+    from .dns_queries import Address, DnsResolver, Service
 
 _SRV_SECONDS = 5.0
 _ADDRESS_SECONDS = 3.0
@@ -59,13 +59,13 @@ def look_up(domain: str, dns_server: str | None = None, *, patient: bool = False
     Targets that are much slower than the others are left unresolved, unless it is `patient`.
     """
     started = time.monotonic()
-    from .dns_queries import DnsError, Resolver
+    from .dns_queries import DnsError, DnsResolver
 
     asked = time.monotonic()
     dns_server = dns_server or os.environ.get(DNS_SERVER_VARIABLE, "").strip()
     name = f"_ratelimitly._udp.{domain}"
     try:
-        resolver = Resolver(parse_dns_server(dns_server) if dns_server else None)
+        resolver = DnsResolver(parse_dns_server(dns_server) if dns_server else None)
         services = resolver.services(name, _SRV_SECONDS)
     except (DnsError, OSError, ValueError) as error:
         raise LookupFailed(f"the SRV lookup of {name} failed: {error}") from error
@@ -90,7 +90,7 @@ def look_up(domain: str, dns_server: str | None = None, *, patient: bool = False
 class _Targets:
     """An SRV answer's targets, oldest first, and what is known of their addresses so far."""
 
-    def __init__(self, services: list[Service], named_server: Resolver | None) -> None:
+    def __init__(self, services: list[Service], named_server: DnsResolver | None) -> None:
         self._skipped: list[tuple[str, str]] = []
         self._usable: list[tuple[int, Service]] = []
         for service in services:
@@ -146,7 +146,9 @@ class _Targets:
         return service.addresses or [each for query in queries for each in query.result or ()]
 
 
-def _address_queries(service: Service, named_server: Resolver | None) -> list[Job[list[Address]]]:
+def _address_queries(
+    service: Service, named_server: DnsResolver | None
+) -> list[Job[list[Address]]]:
     from .dns_queries import system_addresses
 
     if service.addresses:

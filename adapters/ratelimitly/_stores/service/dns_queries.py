@@ -53,7 +53,7 @@ class Service:
     addresses: list[Address]
 
 
-class Resolver:
+class DnsResolver:
     """Asks `server`, a host and a port, or else the system's. Threads may share one."""
 
     def __init__(self, server: tuple[str, int] | None) -> None:
@@ -97,11 +97,11 @@ class Resolver:
     def _resolve(self, name: str, kind: str, seconds: float) -> dns.resolver.Answer:
         resolver = copy.copy(self._settings)
         with ExitStack() as sockets:
-            resolver.nameservers = [_Exchange(*server, sockets) for server in self._servers]
+            resolver.nameservers = [_DnsExchange(*server, sockets) for server in self._servers]
             return resolver.resolve(dns.name.from_text(name), kind, lifetime=seconds)
 
 
-class _Exchange(dns.nameserver.Do53Nameserver):
+class _DnsExchange(dns.nameserver.Do53Nameserver):
     """One question put to one server, which may be slow or old.
 
     dnspython gives each attempt a new socket, so it never hears a server that takes longer than

@@ -27,7 +27,7 @@ from ..._log import Throttle
 from ..._runtimes.base import Runtime, do_nothing
 from ..settings import Settings
 from .batching import Batching
-from .calls import Call
+from .calls import DriverCall
 from .lookups import Found, Lookups, tell_engine
 from .sockets import READ_SIZE, Ports, Sockets, is_loss
 
@@ -81,7 +81,7 @@ class Driver(Generic[_Runtime]):
     ) -> None:
         self.engine = engine
         self.runtime = runtime
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, DriverCall] = {}
         self.in_step = False
         self.released = False
         self._settings = settings
@@ -100,13 +100,13 @@ class Driver(Generic[_Runtime]):
         self._was_cut_short = False
         runtime.protect(self.begin)  # and so every step, as they all have one wrapper's code
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: DriverCall) -> None:
         was_waiting = self.calls.pop(call.handle, None) is not None
         if was_waiting or self._was_cut_short:
             self._cancel(call.handle)
 
     def set_alarm(self, at_ms: float, on_due: Callable[[], object]) -> None:
-        """Call `on_due()` then, outside any step. It shares the runtime's one timer."""
+        """DriverCall `on_due()` then, outside any step. It shares the runtime's one timer."""
         if not self.released:
             self._on_alarm = on_due
             self.alarm_ms = at_ms
@@ -140,7 +140,7 @@ class Driver(Generic[_Runtime]):
     # Steps
 
     @_step
-    def begin(self, call: Call) -> None:
+    def begin(self, call: DriverCall) -> None:
         """Start a call. It may have its outcome before this returns."""
         engine, start = self.engine, call.start
         if self._policy is not self._settings.policy:

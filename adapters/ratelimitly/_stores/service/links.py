@@ -9,7 +9,7 @@ from ratelimitly_core import Complete, Engine, ServerEndpoint, Statistics
 
 from ..._runtimes.base import AsyncRuntime, Runtime, SyncRuntime
 from ..settings import Settings
-from .calls import Call, Start, close_gracefully, new_engine
+from .calls import DriverCall, Start, close_gracefully, new_engine
 from .driver import Driver
 from .totals import Totals
 
@@ -66,7 +66,7 @@ class _LoopLink(Link, Generic[_Runtime]):
         self._detours = Totals()
 
     def post(self, start: Start) -> None:
-        self._driver.begin(Call(start))
+        self._driver.begin(DriverCall(start))
 
     def in_background(self, job: DriverJob) -> bool:
         self._runtime.call_soon(partial(job, self._driver))
@@ -124,7 +124,7 @@ class AsyncLink(_LoopLink[AsyncRuntime]):
         runtime = self._runtime
         if (pending := runtime.before_call()) is not None:
             await pending
-        call = Call(start, runtime.new_signal())
+        call = DriverCall(start, runtime.new_signal())
         try:
             self._driver.begin(call)
             if call.outcome is None:
@@ -139,7 +139,7 @@ class AsyncLink(_LoopLink[AsyncRuntime]):
 
 def call_and_wait(driver: Driver[SyncRuntime], start: Start) -> Complete:
     runtime = driver.runtime
-    call = Call(start, runtime.new_signal())
+    call = DriverCall(start, runtime.new_signal())
     try:
         driver.begin(call)
         if call.outcome is None:

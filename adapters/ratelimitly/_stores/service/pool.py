@@ -23,7 +23,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ratelimitly_core import (
     RCLIENT_ERR_IO,
@@ -37,12 +37,14 @@ from ..._log import Throttle, logger
 from ..._runtimes.polling import PollingRuntime, Waker
 from ..settings import Settings
 from .background import BackgroundThread, NoThread
-from .calls import Call, Report, Start, close_gracefully, new_engine
+from .calls import DriverCall, Report, Start, close_gracefully, new_engine
 from .driver import Driver
 from .links import DriverJob, Link, call_aside
 from .lookups import Found, Lookups, tell_engine
 from .sockets import Ports
 from .totals import Totals
+
+_Part = TypeVar("_Part")
 
 _MAX_LANES = 32
 _CROWD = 16
@@ -69,16 +71,25 @@ class _PooledRuntime(PollingRuntime):
         self._log_lines.append(line)
 
 
+class _MadeOnce(Generic[_Part]):
+    """A part that threads may race to make. The first offer stands."""
+
+    value: _Part | None = None
+
+    def offer(self, part: _Part) -> bool:
+        return vars(self).setdefault("value", part) is part
+
+
 class _Lane:
     def __init__(self) -> None:
         # Whoever enters itself here has the lane. One `setdefault` settles that among threads.
-        self.borrower: dict[None, object] = {}
+        self.loan: dict[str, object] = {}
         self.thread = 0
         self.driver: Driver[PollingRuntime] | None = None
         self.port_changes = 0
 
 
-def _wait_for(call: Call, runtime: PollingRuntime, has_company: bool) -> Complete:
+def _wait_for(call: DriverCall, runtime: PollingRuntime, has_company: bool) -> Complete:
     # Beside other callers, the reply has often come while this thread waited for the GIL.
     # A poll would only give the GIL up once more.
     if has_company and call.outcome is None:
@@ -96,8 +107,8 @@ class Pool(Link):
         self._batches_reports = options["report_delay_ms"] > 0
         self._socket_class = socket.socket
         self._lanes = [_Lane() for _ in range(min(_MAX_LANES, options["max_in_flight"] // 4))]
-        self._background: dict[None, BackgroundThread] = {}
-        self._closing_wakers: dict[None, Waker] = {}
+        self._background: _MadeOnce[BackgroundThread] = _MadeOnce()
+        self._closing_waker: _MadeOnce[Waker] = _MadeOnce()
         self._closed = False
         self._needs_routing = True
         self._has_servers = bool(engine.endpoints)
@@ -121,12 +132,12 @@ class Pool(Link):
     def call(self, start: Start) -> Complete:
         if self._needs_routing and (outcome := self._route(start)):
             return outcome
-        if self._background and self._background_has_crowd():
+        if (background := self._background.value) and self._has_crowd(background):
             return self._call_elsewhere(start)
-        call, lane = Call(start), None
+        call, lane = DriverCall(start), None
         try:
             for lane in self._lanes:
-                if lane.borrower.setdefault(None, call) is call:
+                if lane.loan.setdefault("borrower", call) is call:
                     break
             else:
                 return self._call_elsewhere(start)
@@ -136,14 +147,14 @@ class Pool(Link):
                 driver.abort()
             driver.begin(call)
             outcome = _wait_for(call, driver.runtime, lane is not self._lanes[0])
-            del lane.borrower[None]
+            del lane.loan["borrower"]
         except BaseException:
-            if lane is not None and lane.borrower.get(None) is call:
+            if lane is not None and lane.loan.get("borrower") is call:
                 try:
                     if lane.driver is not None:
                         lane.driver.cancel(call)
                 finally:
-                    del lane.borrower[None]
+                    del lane.loan["borrower"]
             self._tidy()
             raise
         if self._closed or lane.port_changes != self._ports.changes:
@@ -154,7 +165,7 @@ class Pool(Link):
 
     def _route(self, start: Start) -> Complete | None:
         """Make a call that doesn't suit a lane. Once servers are known, only batches don't."""
-        if not (self._closing_wakers or self._closed):
+        if not (self._closing_waker.value or self._closed):
             try:
                 waker = Waker()
             except OSError as error:
@@ -162,7 +173,7 @@ class Pool(Link):
                     raise
                 self.warn("send", f"can't open a socket: {error}")
                 return Complete(0, RCLIENT_ERR_IO, None)
-            if self._closing_wakers.setdefault(None, waker) is not waker or self._closed:
+            if not self._closing_waker.offer(waker) or self._closed:
                 waker.close()
         self._needs_routing = self._batches_reports or not self._has_servers
         is_batched = self._batches_reports and type(start) is Report
@@ -170,8 +181,7 @@ class Pool(Link):
             return self._call_elsewhere(start)
         return None
 
-    def _background_has_crowd(self) -> bool:
-        background = self._background[None]
+    def _has_crowd(self, background: BackgroundThread) -> bool:
         # Within `max_queued` it sheds no call, so idle lanes cost nobody a place.
         most = self._settings.engine_options["max_queued"] - len(self._lanes)
         return _CROWD <= len(background.callers) < most and background.is_prompt()
@@ -205,7 +215,7 @@ class Pool(Link):
         return False
 
     def is_nested(self) -> bool:
-        background = self._background.get(None)
+        background = self._background.value
         return background is not None and background.is_this_thread()
 
     # The parts, each made on first use
@@ -222,8 +232,8 @@ class Pool(Link):
 
     def _equip(self, lane: _Lane) -> Driver[PollingRuntime]:
         driver = self._new_driver(report_delay_ms=0)
-        if not self._closed:
-            driver.runtime.listen(self._closing_wakers[None], driver.abort)
+        if not self._closed and (waker := self._closing_waker.value):
+            driver.runtime.listen(waker, driver.abort)
         lane.port_changes = self._ports.changes
         lane.driver = driver
         return driver
@@ -231,7 +241,7 @@ class Pool(Link):
     def _background_thread(self) -> BackgroundThread | None:
         if self._closed or sys.is_finalizing():
             return None
-        if not self._background:
+        if not self._background.value:
             room = self._settings.engine_options["max_in_flight"] - len(self._lanes)
             name = "ratelimitly-reports" if self._batches_reports else "ratelimitly-queue"
             try:
@@ -242,19 +252,18 @@ class Pool(Link):
                 if error.errno is None:
                     raise
                 return None
-            if self._background.setdefault(None, background) is not background:
+            if not self._background.offer(background):
                 background.close_waker()
             elif self._closed:
                 background.abort(wait=False)
-        return self._background[None]
+        return self._background.value
 
     def _lane_drivers(self) -> list[Driver[PollingRuntime]]:
         return [lane.driver for lane in self._lanes if lane.driver is not None]
 
     def _drivers(self) -> list[Driver[PollingRuntime]]:
-        return self._lane_drivers() + [
-            background.driver for background in list(self._background.values())
-        ]
+        background = self._background.value
+        return self._lane_drivers() + ([background.driver] if background else [])
 
     def _has_calls(self) -> bool:
         return any(driver.calls for driver in self._drivers())
@@ -271,7 +280,7 @@ class Pool(Link):
             self._has_servers = bool(self._engine.endpoints)
             for driver in self._lane_drivers():
                 driver.runtime.call_soon(driver.tick)
-            for background in list(self._background.values()):
+            if background := self._background.value:
                 background.wake()
         if not (is_awaited or self._closed):
             self._write_log()
@@ -292,7 +301,7 @@ class Pool(Link):
     def statistics(self) -> Statistics:
         own = self._engine.statistics()
         total = self._detours.plus(own, *[each.engine.statistics() for each in self._drivers()])
-        background = self._background.get(None)
+        background = self._background.value
         queue_window = (background.driver.engine.statistics() if background else own).window
         most = self._settings.engine_options["max_in_flight"]
         return replace(total, window=min(most, len(self._lanes) + queue_window))
@@ -303,23 +312,23 @@ class Pool(Link):
         self._closed = True
         if sys.is_finalizing():
             return  # no other thread will run again
-        background = self._background.get(None)
+        background = self._background.value
         if background and background.is_at_work() and not background.is_this_thread():
             with suppress(NoThread):  # then it has no calls either
                 background.call(close_gracefully)
         me = threading.get_ident()  # a nested close can't wait for the call that it interrupted
-        while [lane for lane in self._lanes if lane.borrower and lane.thread != me]:
+        while [lane for lane in self._lanes if lane.loan and lane.thread != me]:
             time.sleep(_DRAIN_POLL_SECONDS)
 
     def abort(self, *, later: bool) -> None:
         self._closed = True
-        for waker in list(self._closing_wakers.values()):
+        if waker := self._closing_waker.value:
             waker.wake()
         for driver in self._lane_drivers():
             driver.runtime.call_soon(driver.abort)
-        for background in list(self._background.values()):
-            if not (background.driver.released or sys.is_finalizing()):
-                background.abort(wait=not later)
+        background = self._background.value
+        if background and not (background.driver.released or sys.is_finalizing()):
+            background.abort(wait=not later)
         self._tidy()
 
     def let_go(self) -> None:
@@ -328,9 +337,9 @@ class Pool(Link):
     def let_go_after_fork(self) -> None:
         for driver in self._drivers():
             driver.let_go_after_fork()
-        for background in self._background.values():
+        if background := self._background.value:
             background.close_waker()
-        for waker in self._closing_wakers.values():
+        if waker := self._closing_waker.value:
             waker.close()
 
     def _tidy(self) -> None:
@@ -343,7 +352,7 @@ class Pool(Link):
             if not self._closed and lane.port_changes == port_changes:
                 continue
             try:
-                if lane.borrower.setdefault(None, me) is me:
+                if lane.loan.setdefault("borrower", me) is me:
                     lane.thread = threading.get_ident()
                     if self._closed:
                         driver.abort()
@@ -351,8 +360,8 @@ class Pool(Link):
                         driver.close_sockets()
                     lane.port_changes = port_changes
             finally:
-                if lane.borrower.get(None) is me:
-                    del lane.borrower[None]
-        if self._closed and not [each for each in self._lane_drivers() if not each.released]:
-            for waker in list(self._closing_wakers.values()):
-                waker.close()
+                if lane.loan.get("borrower") is me:
+                    del lane.loan["borrower"]
+        waker = self._closing_waker.value
+        if self._closed and waker and all(each.released for each in self._lane_drivers()):
+            waker.close()
