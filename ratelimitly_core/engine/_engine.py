@@ -57,10 +57,16 @@ class Engine:
     3. Handle `events`. Inputs are legal meanwhile.
     4. Sleep until `deadline_ms` or the next input.
 
-    Each call that returns a handle gets exactly one `Complete`, unless it is cancelled.
+    Each call that returns a handle gets exactly one `Complete`, unless it is cancelled. Arguments
+    that are not listed here are those of `ratelimitly.blocking.Client`.
 
-    An engine made with `shares_with` uses that other engine's servers, lookups and pace of
-    steering. The two may run on different threads.
+    Args:
+        random_bytes: The source of ids and nonces. Outside tests it must be `os.urandom`.
+        unix_ms: The wall clock, for the wire's timestamp only.
+        initial_in_flight: Where the window starts.
+        steering: Whether to emit `ChangePort`.
+        shares_with: Another engine, perhaps on another thread, whose servers, lookups and pace of
+            steering this one uses. After answering a `Resolve` of either, tick the other.
     """
 
     has_events: bool
@@ -393,7 +399,10 @@ class Engine:
         self._announce()
 
     def set_receive_buffer(self, size_bytes: int) -> None:
-        """Tell the socket's real `SO_RCVBUF`, which bounds the replies that may be due at once."""
+        """Tell the socket's real `SO_RCVBUF`, which bounds the replies that may be due at once.
+
+        Until then it assumes 212,992 bytes, which is Linux's default.
+        """
         self._window.set_receive_buffer(require_int("size_bytes", size_bytes, 1))
         self._announce()
 
@@ -403,6 +412,7 @@ class Engine:
         The calls in `handles` go on, and all others are cancelled. Events that were taken may not
         have been handled, so each request in flight is sent again under its id, and a lookup
         that is under way is asked for again. It is safe to repeat, and to cut short in its turn.
+        Deliver any `Complete` that you still hold first.
         """
         self._note_input(now_ms)
         self._has_chores = True
