@@ -314,6 +314,9 @@ class Engine:
         self._now_ms = now_ms
         for request in self._timers.take_due(now_ms):
             self._wake(request, now_ms)
+            # Its fate may suggest a restart. Left to the next call, the lookup would cost that one.
+            if not (request.is_open or self._closed):
+                self._start_lookup(now_ms)
         while self._queue.expiry_ms() <= now_ms:
             status = RCLIENT_ERR_NOMEM if self._directory.has_servers else RCLIENT_ERR_DNS
             self._fail(self._queue.first(), status)

@@ -167,6 +167,17 @@ def test_timeouts_bring_the_refresh_forward_at_most_once_a_second():
     assert not looks_up(rig.at(9000))
 
 
+def test_a_timeout_starts_its_lookup_at_once_unless_the_engine_is_closing():
+    for is_closing in (False, True):
+        rig = discovered()
+        rig.events()
+        rig.at(2000).start()
+        if is_closing:
+            rig.close()
+        lookups = [time for time, event in rig.run_until(9000) if isinstance(event, Resolve)]
+        assert lookups == ([] if is_closing else [2060])
+
+
 def test_a_timeout_delays_no_refresh_and_starts_no_second_one():
     rig = discovered(endpoints(*ALL, ttl_ms=500))
     rig.start()
