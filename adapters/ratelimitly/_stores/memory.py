@@ -23,8 +23,10 @@ from ratelimitly_core.steps import Steps
 
 from .._environment import MEMORY
 from .._lock import STATE_LOCK, LockBusy
+from .._runtimes.base import AsyncRuntime
 from .base import FORGIVEN, Store
 from .settings import NO_KEY, Settings
+from .virtual_clock import VirtualClock, current_virtual_clock
 
 _SERVER_ID = 1
 _NOTICE = "memory:// is in use: its limits hold for this process only, and end with it"
@@ -41,6 +43,8 @@ class ProcessLedger:
         self.stores: WeakSet[MemoryStore] = WeakSet()
         self.announced_in = 0
         self.ahead_ms = 0.0
+        self._virtual_clock: VirtualClock | None = None
+        self._seconds: Callable[[], float] = monotonic
         self.empty()
 
     def empty(self) -> None:
@@ -52,7 +56,18 @@ class ProcessLedger:
         )
 
     def now_ms(self) -> float:
-        return monotonic() * 1000 + self.ahead_ms
+        if self._virtual_clock is None:
+            return monotonic() * 1000 + self.ahead_ms
+        # A test's loop sets the pace while it runs. Time goes on from where the other clock was.
+        seconds = self._virtual_clock.seconds if self._virtual_clock.is_running() else monotonic
+        if seconds != self._seconds:
+            gap_ms = (self._seconds() - seconds()) * 1000
+            self._seconds, self.ahead_ms = seconds, self.ahead_ms + gap_ms
+        return seconds() * 1000 + self.ahead_ms
+
+    def follow(self, clock: VirtualClock) -> None:
+        self._virtual_clock = clock
+        self.now_ms()
 
     def return_tokens(self, change: Callable[[], object], limits: Sequence[Limit] | None) -> None:
         """Take the lock and make a change, which any client's waiters may be glad of."""
@@ -83,6 +98,8 @@ class MemoryStore(Store):
         super().__init__(settings, runtime, previous)
         self._counts: Counter[str] = previous._counts if previous else Counter()
         STATE_LOCK.soon(PROCESS.stores.add, self)
+        if isinstance(runtime, AsyncRuntime) and (clock := current_virtual_clock()):
+            STATE_LOCK.soon(PROCESS.follow, clock)
         if PROCESS.announced_in != getpid():
             PROCESS.announced_in = getpid()
             runtime.log(_NOTICE)
