@@ -12,23 +12,35 @@ import asyncio
 import selectors
 import threading
 from collections.abc import Callable
+from functools import partial
 from math import inf, nextafter
+from time import monotonic
 from typing import Any
 
 from ratelimitly_core.testing import Simulation
 
+from ._worker_threads import WorkerThreads
+
 _THREAD_PATIENCE_SECONDS = 2.0
+_REAL_STEP_SECONDS = 0.01
 
 
 class _Selector(selectors.DefaultSelector):
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, workers: WorkerThreads) -> None:
         super().__init__()
         self.has_work = False
         self._simulation = simulation
+        self._workers = workers
+        self._waiting_since: float | None = None
         self._has_failed = False
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = super().select(0)
+        if not ready and timeout != 0 and self._workers.are_busy():
+            timeout = min(timeout or inf, _REAL_STEP_SECONDS)
+            ready = super().select(max(timeout, self._patience_left()))
+        if ready:
+            self._waiting_since = None
         # After a failure the loop must still be able to cancel its tasks.
         if ready or (self._has_failed and timeout == 0):
             return ready
@@ -41,6 +53,15 @@ class _Selector(selectors.DefaultSelector):
         self._has_failed = False
         return ready
 
+    def _patience_left(self) -> float:
+        """Time stands still for a worker, but not for ever: it may wait for a task that sleeps.
+
+        After that, time passes no faster than real time until the loop hears from a thread.
+        """
+        if self._waiting_since is None:
+            self._waiting_since = monotonic()
+        return self._waiting_since + _THREAD_PATIENCE_SECONDS - monotonic()
+
     def _to_ms(self, timeout: float | None) -> float | None:
         if timeout is None:
             return None
@@ -52,9 +73,10 @@ class _Selector(selectors.DefaultSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, workers: WorkerThreads) -> None:
         self.simulation = simulation
-        self.__selector = _Selector(simulation)
+        self.__workers = workers
+        self.__selector = _Selector(simulation, workers)
         super().__init__(self.__selector)
 
     def time(self) -> float:
@@ -63,6 +85,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def call_soon(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
         self.__selector.has_work = True
         return super().call_soon(*arguments, **options)
+
+    def call_soon_threadsafe(  # type: ignore[override]
+        self, callback: Callable[..., object], *arguments: Any, **options: Any
+    ) -> asyncio.Handle:
+        if threading.get_ident() != self.__workers.loop_thread:
+            callback = partial(self.__workers.run_for_thread, callback)
+        return super().call_soon_threadsafe(callback, *arguments, **options)
 
     def run_in_executor(  # type: ignore[override]
         self, executor: Any, func: Callable[..., Any], *args: Any

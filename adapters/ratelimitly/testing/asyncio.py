@@ -15,6 +15,7 @@ from .._runtimes.base import AsyncRuntime
 from ..asyncio import Client
 from ._host_runtime import OnHost, SimulatedBase
 from ._virtual_loop import VirtualLoop
+from ._worker_threads import WorkerThreads
 
 __all__ = ["SimulatedClient", "run"]
 
@@ -25,17 +26,29 @@ def run(main: Coroutine[Any, Any, _Result], simulation: Simulation | None = None
     """As `asyncio.run`, in the time of `simulation`, or of a new one without faults.
 
     The `random` module follows the simulation's seed meanwhile. An exception gets the timeline.
+
+    Work in threads takes no virtual time. A function given to `asyncio.to_thread` or
+    `run_in_executor` runs on the loop's thread. For anyio's workers, which run FastAPI's plain
+    `def` routes, time stands still unless they wait for a coroutine. A worker that is silent for
+    two real seconds may be waiting for a sleeping task, so time then passes at its real pace.
+    Time does not wait for other threads, or for real sockets.
+
+    Raises:
+        RuntimeError: Every task is waiting, and nothing is left to happen.
     """
     if not asyncio.iscoroutine(main):
         raise TypeError(f"run takes a coroutine, as in run(main()), not {type(main).__name__}")
     if not isinstance(simulation, Simulation | None):
         main.close()
         raise TypeError(f"simulation must be a Simulation, not {type(simulation).__name__}")
-    followed = simulation or Simulation()
+    followed, workers = simulation or Simulation(), WorkerThreads()
     random_state = random.getstate()
     try:
         random.seed(followed.seed)
-        with asyncio.Runner(loop_factory=lambda: VirtualLoop(followed)) as runner:
+        with (
+            asyncio.Runner(loop_factory=lambda: VirtualLoop(followed, workers)) as runner,
+            workers.watching(runner),
+        ):
             return runner.run(main)
     except Exception as error:
         followed.timeline.attach(error)
@@ -81,7 +94,11 @@ class _SimulatedAsyncioRuntime(OnHost, AsyncRuntime):
 
 
 class SimulatedClient(SimulatedBase, Client):
-    """The asyncio client, for code under `run`. It joins that run's simulation by default."""
+    """The asyncio client, for code under `run`, with the arguments of the blocking one.
+
+    Made under `run`, it joins that run's simulation. If you make it earlier, pass its
+    `simulation` to `run`.
+    """
 
     def __init__(
         self,
