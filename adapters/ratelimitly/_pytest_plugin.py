@@ -70,7 +70,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def ratelimitly_cluster(request: pytest.FixtureRequest) -> Iterator[LocalCluster]:
-    """A fresh, running LocalCluster. The environment points clients made from now on at it."""
+    """A fresh, running `LocalCluster` that records charges.
+
+    The environment points clients made from now on at it. Give it arguments with a marker, as in
+    `@pytest.mark.ratelimitly(replicas=1)`.
+    """
     from .local import LocalCluster
 
     marker = request.node.get_closest_marker("ratelimitly") or pytest.mark.ratelimitly.mark

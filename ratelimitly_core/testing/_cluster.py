@@ -22,8 +22,13 @@ _FIRST_PORT = 29_000
 class Cluster:
     """The servers and the network on a normal day. Replica 0 starts as the oldest.
 
-    `rtt_ms` is one round trip for all replicas, or one for each. Each datagram takes half of it
-    plus up to `jitter_ms`, and is lost with probability `loss`. A lookup takes `dns_ms`.
+    Attributes:
+        replicas: How many there are, from 1 to 64.
+        rtt_ms: One round trip for all replicas, or one for each. A datagram takes half of it.
+        jitter_ms: The most that chance adds to each datagram's time.
+        loss: The probability that a datagram is lost.
+        dns_ms: How long a lookup takes.
+        dns_ttl_ms: How long its answer is good for.
     """
 
     replicas: int = 3

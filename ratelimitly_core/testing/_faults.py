@@ -33,7 +33,19 @@ def short_repr(value: Any) -> str:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Fault:
-    """The base of all faults. One begins `after_ms` after it is injected, and lasts `for_ms`."""
+    """The base of all faults.
+
+    Most name a `replica` or a `client` by its index. Leave one out to mean all of them.
+
+    `Drop`, `Delay`, `Duplicate`, `Reorder`, `Corrupt` and `FailSend` also pick datagrams by
+    `kind`, which is "request", "reply" or "report". On each path between a client and a replica
+    they let `skip` datagrams pass, and then affect the next `count`, each with `probability`.
+    By default they affect all.
+
+    Attributes:
+        after_ms: How long after its injection it begins.
+        for_ms: How long it lasts. The default is for ever.
+    """
 
     after_ms: float = 0
     for_ms: float = inf
@@ -48,14 +60,13 @@ class Fault:
     def __repr__(self) -> str:
         return short_repr(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))  # or hypothesis would print every field
+
 
 @dataclass(frozen=True, repr=False)
 class DatagramFault(Fault):
-    """Picks datagrams by `kind`, `replica` and `client`; `None` means any.
-
-    On each path between a client and a replica it lets `skip` of them pass, and then takes the
-    next `count`, each with `probability`.
-    """
+    """A fault that picks datagrams, as `Fault` describes."""
 
     kind: DatagramKind | None = None
     _: KW_ONLY

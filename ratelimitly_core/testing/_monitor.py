@@ -405,7 +405,11 @@ class Monitor:
 
 def _name(item: ResourceRequest | Limit | LatencyGuard | Guard) -> str:
     if isinstance(item, Limit | Guard):
-        return repr(item)
+        # A repr hides the users' text that tells two buckets of one limit apart.
+        text = repr(item)
+        if isinstance(item, Limit) and "(...)" in text:
+            return f"{text} in bucket {item.bucket_id[:4].hex()}"
+        return text
     if hasattr(item, "bucket_id"):
         return f"bucket {item.bucket_id[:4].hex()}"
     return f"tracker {item.latency_tracker_id[:4].hex()}"

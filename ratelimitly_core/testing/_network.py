@@ -29,6 +29,8 @@ from ._scheduler import DATAGRAM, FAULT, Action, Scheduler
 _F = TypeVar("_F", bound=Fault)
 Deliver = Callable[[bytes], None]
 
+_REPEATS = "repeats its grant of"
+
 
 class Episode:
     """One injection of a fault."""
@@ -78,9 +80,9 @@ class Network:
         self._active: list[Episode] = []
         self._held: dict[tuple[bool, int, int], Callable[[float], bool]] = {}
 
-    def note(self, actor: str, text: str) -> None:
+    def note(self, actor: str, text: str, *, routine: bool = False) -> None:
         if self.checked:
-            self.timeline.add(self.scheduler.now_ms, actor, text)
+            self.timeline.add(self.scheduler.now_ms, actor, text, routine=routine)
 
     # Faults
 
@@ -151,7 +153,7 @@ class Network:
         self.datagrams_sent += 1
         arrive = partial(self._serve, client, node, kind, name, deliver_reply)
         fate = self._carry(data, (True, client, node.index), node, faults, arrive)
-        self.note(f"client {client}", f"sends {name} to {node.name}{fate}")
+        self.note(f"client {client}", f"sends {name} to {node.name}{fate}", routine=not fate)
         if request:
             horizon_ms = self.horizons_ms.setdefault(request.request_id, now_ms + request.ttl_ms)
             if now_ms >= horizon_ms:
@@ -179,7 +181,7 @@ class Network:
             return
 
         def arrive(data: bytes) -> None:
-            self.note(f"client {client}", f"gets the reply of {node.name} to {name}")
+            self.note(f"client {client}", f"gets the reply of {node.name} to {name}", routine=True)
             deliver_reply(data)
 
         faults = self._faults_for("reply", client, node)
@@ -187,7 +189,8 @@ class Network:
         if self.checked:
             charges = node.charges[charges_before:]
             verdict = "grants" if charges else self._verdict_without_charge(reply)
-            self.note(node.name, f"{verdict} {subject}{fate and '; the reply is' + fate[1:]}")
+            text = f"{verdict} {subject}{fate and '; the reply is' + fate[1:]}"
+            self.note(node.name, text, routine=verdict == _REPEATS)
             request = self._reader.open(data) if charges else None
             for charge in charges:
                 node.audit.check(charge, request.ttl_ms if request else 0)
@@ -195,7 +198,7 @@ class Network:
     def _verdict_without_charge(self, reply: bytes) -> str:
         datagram = self._reader.open(reply)
         result = datagram and read_reply(datagram)
-        return "repeats its grant of" if result and result.success else "denies"
+        return _REPEATS if result and result.success else "denies"
 
     def _faults_for(self, kind: DatagramKind, client: int, node: Node) -> list[Fault]:
         return [

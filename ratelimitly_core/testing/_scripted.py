@@ -13,7 +13,14 @@ from ._host import Host
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One scripted call. `status` is `None` until it completes, and stays so if it is cancelled."""
+    """One scripted call.
+
+    Attributes:
+        status: Its status code. It is `None` until the call completes, and if it is cancelled.
+        result: The selected reply, if there was a decision.
+        may_have_charged: Whether a replica may have taken its tokens.
+        latency_ms: The virtual time from its start to its completion.
+    """
 
     status: int | None = None
     result: RateLimitResult | None = None
@@ -25,6 +32,7 @@ class Call:
 
     @property
     def granted(self) -> bool:
+        """Whether it has completed with a grant."""
         return self.result is not None and self.result.success
 
 
@@ -54,6 +62,7 @@ class ScriptedClient:
         timeout_ms: float | None = None,
         after_ms: float = 0,
     ) -> Call:
+        """Ask for these limits and guards, as `check` does."""
         guards = [each for each in limits if isinstance(each, Guard | LatencyGuard)]
         resources = [each for each in limits if not isinstance(each, Guard | LatencyGuard)]
         return self._begin(
@@ -64,12 +73,16 @@ class ScriptedClient:
         )
 
     def report(self, *samples: ServiceLatencyReport, after_ms: float = 0) -> Call:
+        """Send latency samples, as made by `Guard.sample`."""
         return self._begin(lambda now_ms: self.engine.report(samples, now_ms=now_ms), after_ms)
 
     def close(self, *, after_ms: float = 0) -> Call:
+        """Refuse new calls. This one completes after all the others."""
         return self._begin(lambda now_ms: self.engine.close(now_ms=now_ms), after_ms)
 
     def cancel(self, call: Call, *, after_ms: float = 0) -> None:
+        """Give a call up, whether it has begun or not."""
+
         def cancel() -> None:
             call._cancel_start()
             if self._calls.get(call._handle) is call:

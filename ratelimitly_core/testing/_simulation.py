@@ -28,9 +28,18 @@ _DEFAULT_KEY = AuthKeyInfo("aes", 1, 1, bytes(range(32)), 2**24, 2**24, 2**31, 2
 class Simulation:
     """A cluster, a network and any number of clients. The same seed and script give the same run.
 
-    Every rule is checked as it runs, unless `checked` is false, which also leaves the timeline
-    empty. As a context manager it puts the timeline under any exception, and on a clean exit it
-    runs to the end and checks that the scripted clients are idle.
+    As a context manager it puts the timeline under any exception, and on a clean exit it runs to
+    the end and checks that the scripted clients are idle.
+
+    Args:
+        cluster: The servers, and the network on a normal day.
+        faults: What to `inject` at the start.
+        seed: The source of all chance in the run.
+        auth_info: The clients' key. The default has the largest quotas.
+        max_steps: After this many it raises `StepLimitExceeded`, so that an endless loop fails.
+            A request takes about ten.
+        checked: Whether to check the rules of `CheckedEngine` and keep a timeline. Without them
+            it runs about twice as fast.
     """
 
     def __init__(
@@ -106,18 +115,22 @@ class Simulation:
 
     @property
     def seed(self) -> int:
+        """The seed that it was made with."""
         return self._seed
 
     @property
     def timeline(self) -> Timeline:
+        """What has happened so far. Print it."""
         return self._timeline
 
     @property
     def cluster(self) -> Cluster:
+        """The description that it was made with."""
         return self._servers.cluster
 
     @property
     def auth_info(self) -> AuthKeyInfo:
+        """The key that its clients and replicas use."""
         return self._servers.auth_info
 
     @property

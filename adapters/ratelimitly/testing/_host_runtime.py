@@ -3,13 +3,13 @@
 import errno
 import socket
 from functools import lru_cache
-from textwrap import shorten
 from typing import Any, cast
 
 from ratelimitly_core import RequestPolicy, default_request_policy, encode_auth_key
 from ratelimitly_core.testing import CheckedEngine, Host, Simulation
 
 from .._client.base import OwnClient
+from .._log import logger
 from .._runtimes.base import Callback, Runtime, do_nothing
 from .._stores.settings import Sources
 
@@ -88,7 +88,9 @@ class OnHost(Runtime):
         self.host.call_at(self.host.now_ms + self.host.lookup_ms, work)
 
     def log(self, line: str) -> None:
-        self.host.note(f"logs: {shorten(line, 50, placeholder=' ...')}")
+        self.host.note(f"logs: {line}")
+        # Not a warning, or a failed search would print the outages of all its examples.
+        logger.info("%s", line)
 
     def close(self) -> None:
         self._closed = True

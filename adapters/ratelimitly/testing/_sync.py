@@ -33,7 +33,13 @@ class SimulatedClient(SimulatedBase, BaseSyncClient):
     """The blocking client's methods in virtual time, for one thread.
 
     Time passes only inside its calls, in `sleep`, and in `simulation.run`. Leaving its `with`
-    block by an exception puts the timeline under the traceback.
+    block by an exception puts the timeline under the traceback. What a real client logs as a
+    warning goes to the timeline, and to the `ratelimitly` logger at the level `INFO`.
+
+    Args:
+        simulation: The `Simulation` to join, which clients may share. By default, a new one.
+        policy: The `RequestPolicy`.
+        **options: Those of any client, except the key, the resolver, the clock and the sockets.
     """
 
     def sleep(self, seconds: float) -> None:

@@ -73,6 +73,8 @@ class SimulatedClient(SimulatedBase, Client):
     """The trio client, with a simulation whose time follows trio's clock.
 
     Run it under `trio.testing.MockClock(autojump_threshold=0)`, and pass time with `trio.sleep`.
+    It takes the arguments of the blocking one. The seed fixes the network's behaviour, but not
+    the order in which trio runs tasks that wake together.
     """
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:

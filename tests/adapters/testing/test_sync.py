@@ -77,6 +77,7 @@ def test_admit_reports_virtual_time():
     [(Partition(), TimedOut, 1), (FailSend(), SendFailed, 0), (DnsFailure(), NoServers, 0)],
 )
 def test_an_outage_and_its_end(fault, error, requests_sent, caplog):
+    caplog.set_level("INFO", "ratelimitly")
     with SimulatedClient() as client:
         client.simulation.inject(fault)
         with pytest.raises(error):
@@ -85,19 +86,42 @@ def test_an_outage_and_its_end(fault, error, requests_sent, caplog):
         client.simulation.heal()
         client.sleep(0.1)
         assert client.check(API)
-    assert "logs: no decision" in str(client.simulation.timeline)
-    assert not caplog.records
+    logged = [each.text for each in client.simulation.timeline if each.text.startswith("logs")]
+    assert logged == [f"logs: {message}" for message in caplog.messages]
+    assert "no decision" in logged[-1] and len(logged[-1]) > 80
+    assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
-def test_it_finds_a_restarted_replica():
-    with SimulatedClient(Simulation(Cluster(1))) as client:
+@pytest.mark.parametrize("timeout", [None, 0.01])
+def test_a_restart_costs_a_quiet_client_one_call(timeout):
+    with SimulatedClient(Simulation(Cluster(1, dns_ms=5))) as client:
         old_id = client.check(API).server_id
         client.simulation.inject(Crash(for_ms=1000))
         client.sleep(2)
-        for _ in range(2):  # the second starts the lookup, and leaves before its answer
-            with suppress(TimedOut):
-                client.check(API.cost(0))
-        assert client.check(API).server_id > old_id
+        with pytest.raises(TimedOut):
+            client.check(API, timeout=timeout)
+        client.sleep(2)
+        assert client.check(API, timeout=timeout).server_id > old_id
+
+
+def test_a_client_cut_off_from_the_oldest_replica_doubles_a_limit_in_every_window():
+    simulation = Simulation(faults=[Partition(client=0, replica=0)])
+    logins = Limit("logins", "3/minute")
+    with SimulatedClient(simulation) as cut_off, SimulatedClient(simulation) as other:
+        for _ in range(5):
+            assert sum(each.check(logins).granted for each in [cut_off] * 5 + [other] * 5) == 6
+            simulation.run(61_000)
+
+
+def test_the_timeline_tells_users_apart_without_their_text():
+    with SimulatedClient() as client:
+        for limit in (API.per("alice"), API.per("bob"), API.with_suffix("eve"), API.per("alice")):
+            client.check(limit)
+    timeline = client.simulation.timeline
+    alice, bob, eve, again = [each.text[9:] for each in timeline if each.text.startswith("asks")]
+    assert alice == again == f"{API.per('')!r} in bucket {API.per('alice').bucket_id.hex()[:8]}"
+    assert len({alice, bob, eve}) == 3 and "in bucket" in eve
+    assert not any(name in str(timeline) for name in ("alice", "bob", "eve"))
 
 
 def test_policy_and_options_reach_the_engine():
