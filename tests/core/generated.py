@@ -1,9 +1,15 @@
 """Hypothesis strategies that reach the ends of each field's range."""
 
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from ratelimitly_core import LatencyGuard, ResourceRequest, ServiceLatencyReport
 from tests.core import reference
+
+
+def fewer_examples(divisor):
+    """Settings for a costly property. It still grows with the long profile."""
+    return settings(max_examples=settings().max_examples // divisor)
 
 
 def unsigned(bits):

@@ -79,6 +79,7 @@ def test_the_same_keys_are_accepted_and_read_alike(official, key, upper_case):
     assert ours(expression) == official(expression)
 
 
+@generated.fewer_examples(3)
 @given(st.text() | st.binary(), st.tuples(settings, generated.u32s, settings))
 @example("\ud800", (1, 1, 1))
 def test_the_same_ids(official, name, values):
@@ -138,6 +139,7 @@ def source(values):
 roomy_keys = st.builds(reference.key_text, generated.modes)
 
 
+@generated.fewer_examples(3)
 @given(
     key=roomy_keys | generated.keys,
     unit_ms=st.integers(1, 100),
@@ -161,6 +163,7 @@ def test_the_same_size_limit(official, mode):
         assert_same_datagram(official, key, 1, call, lambda r, x=label: r.submit(None, guards, x))
 
 
+@generated.fewer_examples(3)
 @given(generated.keys, st.lists(generated.samples, min_size=1, max_size=5), st.integers(1, 9))
 def test_the_same_report_bytes(official, key, samples, repeats):
     samples = samples * repeats

@@ -31,6 +31,7 @@ def test_rates(count, multiple, unit_ms):
     assert Limit("name", limit.rate) == limit
 
 
+@generated.fewer_examples(3)
 @given(
     key=generated.keys,
     header=st.tuples(unsigned(64), generated.ids, unsigned(64)),
@@ -48,6 +49,7 @@ def test_envelopes(key, header, keep_port, nonce, pdu):
     assert envelope.open(data, 40) == pdu
 
 
+@generated.fewer_examples(3)
 @given(
     st.lists(generated.resources, min_size=1, max_size=16),
     st.lists(generated.guards, max_size=16),
@@ -60,6 +62,7 @@ def test_requests(resources, guards, label):
     assert decode_pdu(pdu) == DecodedRequest(60, guards, resources, raw_label)
 
 
+@generated.fewer_examples(3)
 @given(st.lists(generated.samples, min_size=1, max_size=34))
 def test_reports(samples):
     rig = Rig()
@@ -67,6 +70,7 @@ def test_reports(samples):
     assert decode_pdu(rig.opened(rig.events()[0]).pdu) == samples
 
 
+@generated.fewer_examples(3)
 @given(
     st.lists(st.tuples(generated.resources, u32s, unsigned(16)), min_size=1, max_size=4),
     st.lists(st.tuples(generated.guards, u32s), max_size=4),

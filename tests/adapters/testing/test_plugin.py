@@ -16,6 +16,11 @@ from ratelimitly.blocking import Client
 ONCE = Limit("once", "1/hour")
 
 
+def test_without_the_setting_nothing_changes(pytestconfig):
+    assert os.environ["RATELIMITLY_AUTH_KEY"] == "mine"
+    assert not pytestconfig.pluginmanager.has_plugin("ratelimitly_memory")
+
+
 @pytest.mark.parametrize("repeat", range(2))
 def test_each_test_has_fresh_buckets(ratelimitly_client, ratelimitly_cluster, repeat):
     assert ratelimitly_client.check(ONCE)
@@ -32,15 +37,14 @@ def test_the_marker_and_the_environment(ratelimitly_cluster):
 
 
 def test_the_environment_is_restored():
-    assert "RATELIMITLY_AUTH_KEY" not in os.environ
+    assert os.environ["RATELIMITLY_AUTH_KEY"] == "mine"
 """
 
 
 def test_the_installed_plugin_serves_a_users_project(tmp_path):
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
-    command = [sys.executable, "-m", "pytest", "--strict-markers", "-p", "no:cacheprovider"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "4 passed" in run.stdout, run.stdout + run.stderr
+    printed = run_pytest(tmp_path, "--strict-markers", RATELIMITLY_AUTH_KEY="mine")
+    assert "5 passed" in printed, printed
 
 
 def test_loading_the_plugin_loads_no_client():
@@ -50,6 +54,7 @@ def test_loading_the_plugin_loads_no_client():
         "cryptography",
         "dns",
         "hypothesis",
+        "ratelimitly._stores.memory",
         "ratelimitly._stores.service.driver",
         "ratelimitly.local",
     }
@@ -84,13 +89,3 @@ def test_the_example_project_passes_in_every_order(tmp_path):
     (project / "conftest.py").write_text(EVERY_ORDER)
     printed = run_pytest(project, RATELIMITLY_AUTH_KEY="a key from the developer's shell")
     assert "18 passed" in printed and "reset before each test" in printed, printed
-
-
-def test_without_the_setting_nothing_changes(tmp_path):
-    (tmp_path / "test_it.py").write_text(
-        "import os, sys\n"
-        "def test_it():\n"
-        "    assert os.environ['RATELIMITLY_AUTH_KEY'] == 'mine'\n"
-        "    assert 'ratelimitly._stores.memory' not in sys.modules\n"
-    )
-    assert "1 passed" in run_pytest(tmp_path, RATELIMITLY_AUTH_KEY="mine")

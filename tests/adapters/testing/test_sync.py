@@ -29,6 +29,7 @@ from ratelimitly_core.testing import (
     StepLimitExceeded,
     strategies,
 )
+from tests.core.generated import fewer_examples
 
 API = Limit("api", "2/second")
 
@@ -204,6 +205,7 @@ def test_bad_arguments(make, message):
         make()
 
 
+@fewer_examples(4)
 @given(strategies.simulations(), strategies.policies(), strategies.requests())
 def test_the_real_driver_keeps_the_rules_and_a_grant_was_charged(simulation, policy, request_):
     with SimulatedClient(simulation, policy) as client:

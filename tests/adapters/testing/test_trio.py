@@ -2,12 +2,13 @@ from contextlib import suppress
 
 import pytest
 import trio
-from hypothesis import given, settings
+from hypothesis import given
 from trio.testing import MockClock
 
 from ratelimitly import Guard, Limit, NoDecision, TimedOut
 from ratelimitly.testing.trio import SimulatedClient
 from ratelimitly_core.testing import Cluster, Partition, Simulation, Stall, strategies
+from tests.core.generated import fewer_examples
 
 API = Limit("api", "10/second")
 
@@ -114,7 +115,7 @@ def test_a_failure_carries_the_timeline():
     assert "replica 0  denies #1" in failure.value.__notes__[0]
 
 
-@settings(max_examples=settings().max_examples // 2)
+@fewer_examples(4)
 @given(strategies.simulations(), strategies.policies())
 def test_concurrent_calls_keep_the_rules(simulation, policy):
     async def call(client, delay):

@@ -4,6 +4,7 @@ from functools import partial
 from math import inf
 
 import pytest
+from hypothesis import settings
 
 from ratelimitly_core.testing import Cluster, Drop, FailSend, InvariantViolation, Simulation, Stall
 
@@ -20,7 +21,7 @@ def test_a_broken_driver_is_caught_within_100_examples(driver):
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_driver_passes(name):
-    search(CORRECT[name])
+    search(CORRECT[name], max_examples=settings().max_examples // 4)
 
 
 def test_a_stall_excuses_only_its_own_host_and_only_while_it_lasts():

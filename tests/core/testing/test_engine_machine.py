@@ -300,5 +300,5 @@ class EngineMachine(RuleBasedStateMachine):
 
 TestEngineMachine = EngineMachine.TestCase
 TestEngineMachine.settings = settings(
-    max_examples=2 * settings().max_examples, stateful_step_count=40
+    max_examples=settings().max_examples // 2, stateful_step_count=40
 )

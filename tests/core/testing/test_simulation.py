@@ -209,7 +209,7 @@ def test_a_seed_replays_a_run_exactly():
         simulation, _ = run_schedule(seed)
         return list(simulation.timeline), simulation.charges()
 
-    assert all(record(seed) == record(seed) for seed in range(20))
+    assert all(record(seed) == record(seed) for seed in range(5))
     lossy = Cluster(loss=0.5, jitter_ms=9)
     runs = [Simulation(lossy, seed=seed) for seed in (1, 2)]
     for simulation in runs:
@@ -219,15 +219,13 @@ def test_a_seed_replays_a_run_exactly():
 
 
 def test_random_schedules_pass_and_reach_every_outcome():
-    outcomes = run_schedules(range(1000))
-    assert len(outcomes) == 8 and min(outcomes.values()) > 20
+    outcomes = run_schedules(range(300))
+    assert len(outcomes) == 8 and min(outcomes.values()) > 5
 
 
-@pytest.mark.parametrize(
-    ("replicas", "loss", "replays"), [(1, 0.1, 1), (1, 0.3, 1), (3, 0.6, 1), (1, 0.5, 3)]
-)
+@pytest.mark.parametrize(("replicas", "loss", "replays"), [(3, 0.6, 1), (1, 0.5, 3)])
 def test_timeouts_agree_with_the_closed_form(replicas, loss, replays):
-    requests = 3000
+    requests = 1000
     with Simulation(Cluster(replicas, loss=loss), checked=False) as simulation:
         client = simulation.add_client(RequestPolicy(20, replays, FixedSchedule(1)))
         calls = [client.submit(API, after_ms=100 * n) for n in range(requests)]

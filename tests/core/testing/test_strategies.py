@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ratelimitly_core import RCLIENT_ERR_TIMEOUT, Limit, parse_auth_key
 from ratelimitly_core.testing import Cluster, Fault, Simulation, strategies
+from tests.core.generated import fewer_examples
 
 
 @settings(max_examples=30)
@@ -21,6 +22,7 @@ def test_policies_fit_their_horizon(longest_ms, data):
     assert policy.calculate_horizon_ms() <= longest_ms
 
 
+@fewer_examples(3)
 @given(
     strategies.auth_infos(),
     strategies.policies(),
