@@ -6,7 +6,7 @@ import pytest
 
 from ratelimitly_core import Decision, Guard, GuardResult, Limit, RateLimitResult, ResourceResult
 from ratelimitly_core.ledger import OwnGrants
-from ratelimitly_core.web.response import tightness
+from ratelimitly_core.web.response import room_left
 
 THREE = Limit("three", "3/minute")
 OTHER = Limit("other", "1/hour")
@@ -96,7 +96,7 @@ def test_a_large_buckets_token_that_may_be_back_already_is_not_counted_on():
 def test_the_tightest_limit_denied_or_is_emptiest_or_slowest():
     hourly = Limit("hourly", "3/hour")
     decision = reply((OTHER, 0, 0), (THREE, 3, 0), (hourly, 3, 0), (THREE.per(1).cost(3), 1, 1))
-    assert sorted(decision.limits, key=tightness) == [decision.limits[at] for at in (3, 2, 1, 0)]
+    assert sorted(decision.limits, key=room_left) == [decision.limits[at] for at in (3, 2, 1, 0)]
 
 
 def test_the_reset_is_when_one_token_returns():
