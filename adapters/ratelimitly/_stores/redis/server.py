@@ -33,6 +33,7 @@ _LARGEST_BATCH = 512
 _KNOWN_DOWN_SECONDS = 1.0
 _SLOW_FAILURE_SECONDS = 0.1
 _SURELY_OPEN_SECONDS = 0.01
+_LONGEST_IDLE_SECONDS = 60.0  # firewalls and load balancers forget idle connections in silence
 _CLOCK_SLACK_SECONDS = 0.02
 
 
@@ -220,9 +221,9 @@ class RedisNode:
         """The server may have closed an idle one, and a command sent there would count as lost."""
         with suppress(IndexError):
             while True:
-                connection, _ = self._idle.pop()
+                connection, since = self._idle.pop()
                 with suppress(redis.RedisError):
-                    if not connection.can_read():
+                    if monotonic() - since < _LONGEST_IDLE_SECONDS and not connection.can_read():
                         return connection
                 connection.disconnect()
         return None
