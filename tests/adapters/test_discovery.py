@@ -16,12 +16,13 @@ import pytest
 
 from ratelimitly import NoServers
 from ratelimitly._stores.service import dns as _dns
+from ratelimitly._stores.service import dns_queries
 from ratelimitly.blocking import Client
 from ratelimitly.cli._examination import _discover
 from ratelimitly.discovery import ServerEndpoint, discover_server_endpoints, server_id_from_target
 from ratelimitly.local import new_auth_key
 from tests.support.dns_server import ScriptedDns, records
-from tests.support.programs import run_alone
+from tests.support.programs import run_alone, run_forked
 
 KEY = new_auth_key()
 
@@ -337,8 +338,10 @@ def ids_of(found):
     ],
 )
 def test_a_target_is_unresolved_if_one_of_its_queries_gets_no_answer(
-    server, failure, kind, ids, unresolved
+    server, failure, kind, ids, unresolved, monkeypatch
 ):
+    if failure == "silence":
+        monkeypatch.setattr(_dns, "_HURRY_SECONDS", 0.5)
     list_targets(server, 2)
     server.srv += ["0 0 10 s-1.t.test.", "0 0 9 s-3.gone.test.", "0 0 9 s-4.empty.test."]
     server.zone.append(records("s-4.empty.test.", "TXT", "no address"))
@@ -374,6 +377,7 @@ def test_hung_targets_leave_the_first_caller_the_others(server):
 def test_targets_that_hang_in_the_system_leave_the_first_caller_the_others(
     system_server, system, monkeypatch
 ):
+    monkeypatch.setattr(_dns, "_HURRY_SECONDS", 0.1)
     answer, over = socket.getaddrinfo, threading.Event()
 
     def getaddrinfo(host, *arguments, **options):
@@ -458,8 +462,10 @@ OLD_RESOLVERS = {
 
 
 @pytest.mark.parametrize("old", OLD_RESOLVERS)
-def test_a_resolver_that_knows_no_edns_is_asked_without_it(server, old):
-    list_targets(server, 30)  # too many for 512 bytes
+def test_a_resolver_that_knows_no_edns_is_asked_without_it(server, old, monkeypatch):
+    monkeypatch.setattr(dns_queries, "_ATTEMPT_SECONDS", 0.3)
+    list_targets(server, 2)
+    server.srv += [f"0 0 9 s-{n}.localhost." for n in range(3, 31)]  # too many for 512 bytes
     server.old_answer = OLD_RESOLVERS[old]
     assert len(discover()) == 30
 
@@ -496,7 +502,7 @@ def leave_a_target_hanging(runtime, patched):
     from ratelimitly.local import new_auth_key
 
     logging.disable()
-    dns._HURRY_SECONDS, dns._ADDRESS_SECONDS = 0.3, 1.5
+    dns._HURRY_SECONDS, dns._ADDRESS_SECONDS = 0.2, 1
     kind = importlib.import_module(f"ratelimitly.{runtime}").Client
     gevent.sleep(0.001)  # makes this thread's hub
     descriptors = len(os.listdir("/dev/fd"))
@@ -513,7 +519,7 @@ def leave_a_target_hanging(runtime, patched):
 def test_under_gevent_a_hung_target_costs_no_other_and_leaks_nothing(server, runtime, patched):
     list_targets(server, 2)
     server.tamper = only_for(["s-1"], FAILURES["silence"])
-    run_alone(leave_a_target_hanging, runtime, patched)
+    run_forked(leave_a_target_hanging, runtime, patched, fresh=patched)
 
 
 def exit_while_the_system_hangs(port):
@@ -522,19 +528,20 @@ def exit_while_the_system_hangs(port):
 
     import dns.resolver
 
-    from ratelimitly._stores.service.dns import look_up
+    from ratelimitly._stores.service import dns as lookups
 
     def configure(resolver, *arguments):
         resolver.nameservers, resolver.port = ["127.0.0.1"], port
 
     dns.resolver.BaseResolver.read_resolv_conf = configure
     socket.getaddrinfo = lambda *arguments, **options: time.sleep(600)
-    print(look_up("t.test").unresolved)
+    lookups._HURRY_SECONDS = 0.1
+    print(lookups.look_up("t.test").unresolved)
 
 
 def test_a_hung_address_lookup_does_not_hold_up_exit(system_server):
     system_server.srv = ["0 0 9 s-1.t.test.", "0 0 9 s-2.localhost."]
-    assert run_alone(exit_while_the_system_hangs, system_server.port) == "[1]\n"
+    assert run_forked(exit_while_the_system_hangs, system_server.port) == "[1]\n"
 
 
 def test_the_doctor_names_the_servers_whose_address_lookup_fails(server):

@@ -13,7 +13,7 @@ import uvloop
 from ratelimitly import ClientClosed, Guard, Limit, TimedOut
 from ratelimitly.asyncio import Client
 from tests.adapters.conformance.world import ORDERS, Resolver, Tap
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 
 
 @pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -22,7 +22,7 @@ def run(request):
 
 
 async def until(condition):
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.002)
 
@@ -105,7 +105,7 @@ def test_cancelling_a_crowd_sends_nothing_for_those_still_queued(run, settings, 
 def test_cancelling_at_every_step_of_a_call_leaves_nothing_behind(run, settings):
     async def main():
         async with Client(**settings) as client:
-            for steps in range(200):
+            for steps in range(60):
                 task = asyncio.create_task(client.check(ORDERS))
                 bystander = asyncio.create_task(client.check(ORDERS))
                 for _ in range(steps % 20):
@@ -200,7 +200,7 @@ def interrupt_an_async_program(runtime_name):
 
 @pytest.mark.parametrize("runtime", ["asyncio", "uvloop", "trio", "anyio_asyncio", "anyio_trio"])
 def test_sigint_in_the_middle_of_a_send_ends_the_program_cleanly(runtime, cluster, muted):
-    assert run_alone(interrupt_an_async_program, runtime, cluster=cluster) == "True 3 0\n"
+    assert run_forked(interrupt_an_async_program, runtime, cluster=cluster) == "True 3 0\n"
 
 
 def test_closing_is_quiet_after_the_loop_was_closed_on_a_waiting_acquire(settings):

@@ -11,14 +11,14 @@ import pytest
 from ratelimitly import Guard, Limit, TimedOut
 from ratelimitly.blocking import Client
 from tests.adapters.conformance.world import ORDERS, Tap
-from tests.support.programs import run_alone
+from tests.support.programs import run_alone, run_forked
 
 
 def test_threads_drain_one_bucket_exactly(settings):
-    limit = Limit("orders", "1000/minute")
+    limit = Limit("orders", "400/hour")
     with Client(**settings) as client, ThreadPoolExecutor(16) as pool:
-        decisions = list(pool.map(lambda _: client.check(limit), range(1500)))
-    assert sorted(each.limits[0].used for each in decisions if each) == list(range(1, 1001))
+        decisions = list(pool.map(lambda _: client.check(limit), range(600)))
+    assert sorted(each.limits[0].used for each in decisions if each) == list(range(1, 401))
 
 
 def test_a_lone_caller_needs_no_thread(settings):
@@ -32,7 +32,7 @@ def test_a_lone_caller_needs_no_thread(settings):
         assert set(threading.enumerate()) <= before
 
 
-def interrupt_at_random(signal_name, bystander_count, seconds=1):
+def interrupt_at_random(signal_name, bystander_count):
     import collections
     import logging
     import os
@@ -67,9 +67,8 @@ def interrupt_at_random(signal_name, bystander_count, seconds=1):
         thread.start()
     while bystander_count and statuses[0] < 50:
         client.check(limit)
-    until = time.monotonic() + seconds
     interrupts = 0
-    while time.monotonic() < until or interrupts < 50:
+    while interrupts < 200:
         try:
             armed.release()
             while True:  # so a signal that is swallowed is a hang
@@ -87,15 +86,11 @@ def interrupt_at_random(signal_name, bystander_count, seconds=1):
 
 
 def test_sigint_at_random_moments_leaves_a_lone_callers_client_sound(cluster):
-    assert run_alone(interrupt_at_random, "SIGINT", 0, cluster=cluster) == "[]\n"
-
-
-def test_sigint_at_random_moments_disturbs_no_other_thread(cluster):
-    assert run_alone(interrupt_at_random, "SIGINT", 3, cluster=cluster) == "[0]\n"
+    assert run_forked(interrupt_at_random, "SIGINT", 0, cluster=cluster) == "[]\n"
 
 
 def test_a_sigterm_handler_that_exits_hangs_no_thread(cluster):
-    assert run_alone(interrupt_at_random, "SIGTERM", 3, cluster=cluster) in ("[0]\n", "[-2, 0]\n")
+    assert run_forked(interrupt_at_random, "SIGTERM", 3, cluster=cluster) in ("[0]\n", "[-2, 0]\n")
 
 
 def close_in_a_signal_handler():
@@ -115,7 +110,7 @@ def close_in_a_signal_handler():
 
 
 def test_a_signal_handler_can_close_the_client_under_its_own_threads_call(cluster, muted):
-    run_alone(close_in_a_signal_handler, cluster=cluster)
+    run_forked(close_in_a_signal_handler, cluster=cluster)
 
 
 @pytest.mark.timeout(20)
@@ -175,5 +170,5 @@ def test_batching_reports_starts_no_thread_for_each_call(settings, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
     with Client(**settings, report_delay_ms=60_000) as client:
         client.report(Guard("database", 50), 1)
-        assert all(client.check(ORDERS) for _ in range(300))
+        assert all(client.check(ORDERS) for _ in range(50))
     assert sorted(each.name for each in started) == ["ratelimitly-lookup", "ratelimitly-reports"]

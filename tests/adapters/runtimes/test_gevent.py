@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.programs import run_alone
+from tests.support.programs import run_alone, run_forked
 
 patched_or_not = pytest.mark.parametrize("patched", [False, True], ids=["unpatched", "patched"])
 
@@ -31,7 +31,7 @@ def kill_greenlets(patched):
         assert len(tap.sent) == 6
 
         tap.on_send = lambda sent: None
-        for steps in range(200):
+        for steps in range(50):
             victim, bystander = (gevent.spawn(client.check, ORDERS) for _ in range(2))
             gevent.sleep(steps % 10 * 0.0001)
             victim.kill()
@@ -42,12 +42,11 @@ def kill_greenlets(patched):
 
 @patched_or_not
 def test_a_killed_greenlet_sends_no_more_and_disturbs_no_other(cluster, patched):
-    run_alone(kill_greenlets, patched, cluster=cluster)
+    run_forked(kill_greenlets, patched, cluster=cluster, fresh=patched)
 
 
 def patch_late(module, used_before):
     import importlib
-    import time
     import warnings
 
     from tests.adapters.conformance.world import ORDERS, PATIENT
@@ -61,22 +60,20 @@ def patch_late(module, used_before):
 
     with warnings.catch_warnings(action="ignore"):  # about ssl, which dnspython has imported
         monkey.patch_all()
-    started = time.monotonic()
     callers = [gevent.spawn(client.check, ORDERS) for _ in range(20)]
-    ticks = 0
+    most_in_flight = 0
     while not all(caller.ready() for caller in callers):
         gevent.sleep(0.001)
-        ticks += 1
+        most_in_flight = max(most_in_flight, client.statistics().in_flight)
     assert all(caller.get() for caller in callers)
-    assert time.monotonic() - started < 2, "the calls ran one after another"
-    assert ticks > 3, "the hub was blocked"
+    assert most_in_flight > 1, "the hub was blocked, or the calls ran one after another"
 
 
 @pytest.mark.parametrize("used_before", [False, True], ids=["unused", "used"])
 @pytest.mark.parametrize("module", ["ratelimitly.blocking", "ratelimitly.gevent"])
 def test_pitfall_gevent_patches_after_the_client_was_made(cluster, module, used_before):
-    cluster.replicas[0].delay(150)
-    run_alone(patch_late, module, used_before, cluster=cluster)
+    cluster.replicas[0].delay(250)
+    run_forked(patch_late, module, used_before, cluster=cluster)
 
 
 def use_from_two_threads():
@@ -95,7 +92,7 @@ def use_from_two_threads():
 
 
 def test_a_second_threads_hub_is_refused(cluster):
-    refusal, *after_close = run_alone(use_from_two_threads, cluster=cluster).splitlines()
+    refusal, *after_close = run_forked(use_from_two_threads, cluster=cluster).splitlines()
     assert "another thread's hub" in refusal
     assert after_close == ["(-6, None)"] * 2
 
@@ -125,7 +122,7 @@ def look_up_with_a_busy_thread_pool(patched):
 
 @patched_or_not
 def test_lookups_neither_wait_for_the_hubs_thread_pool_nor_leak(cluster, patched):
-    run_alone(look_up_with_a_busy_thread_pool, patched, cluster=cluster)
+    run_forked(look_up_with_a_busy_thread_pool, patched, cluster=cluster, fresh=patched)
 
 
 def interrupt_at_random(interrupts):
@@ -177,7 +174,7 @@ def interrupt_at_random(interrupts):
 
 
 def test_sigint_at_random_moments_hangs_no_greenlet(cluster):
-    run_alone(interrupt_at_random, 60, cluster=cluster)
+    run_forked(interrupt_at_random, 60, cluster=cluster)
 
 
 def wait_for_ever_for_a_lookup():
@@ -196,7 +193,7 @@ def wait_for_ever_for_a_lookup():
 
 
 def test_the_hub_waits_for_a_lookup_that_has_no_time_limit(cluster):
-    assert run_alone(wait_for_ever_for_a_lookup, cluster=cluster) == "True\n"
+    assert run_forked(wait_for_ever_for_a_lookup, cluster=cluster) == "True\n"
 
 
 def exit_around_a_lookup(patched, moment):

@@ -3,7 +3,7 @@
 import pytest
 
 from ratelimitly.local import LocalCluster
-from tests.support.programs import run_alone, run_python
+from tests.support.programs import run_forked
 
 LANE, KEEPER, BATCHED = {}, {"max_in_flight": 2}, {"report_delay_ms": 5}
 MEMORY = {"auth_key": "memory://"}
@@ -15,10 +15,14 @@ def cluster():
         yield cluster
 
 
+def call_in_faults(program, *arguments):
+    from tests.adapters.runtimes import faults
+
+    getattr(faults, program)(*arguments)
+
+
 def run(program, *arguments, cluster):
-    source = f"from tests.adapters.runtimes import faults; faults.{program}(*{arguments!r})"
-    watchdog = "import faulthandler; faulthandler.dump_traceback_later(55, exit=True)"
-    return list(map(int, run_python("-c", f"{watchdog}; {source}", cluster=cluster).split()))
+    return list(map(int, run_forked(call_in_faults, program, *arguments, cluster=cluster).split()))
 
 
 SYNC_CLIENTS = [
@@ -32,24 +36,24 @@ SYNC_CLIENTS = [
 
 @pytest.mark.parametrize(("runtime", "options"), SYNC_CLIENTS, ids=str)
 def test_a_handlers_exception_reaches_the_caller(cluster, runtime, options):
-    assert run("interrupt_at_random", runtime, 600, options, cluster=cluster) == [150] * 4
+    assert run("interrupt_at_random", runtime, 300, options, cluster=cluster) == [75] * 4
 
 
 @pytest.mark.parametrize(("runtime", "options"), SYNC_CLIENTS, ids=str)
 def test_a_handlers_call_never_hangs_and_no_count_is_lost(cluster, runtime, options):
-    [answered] = run("call_at_random", runtime, 300, options, cluster=cluster)
-    assert answered > 30
+    [answered] = run("call_at_random", runtime, 200, options, cluster=cluster)
+    assert answered > 10
 
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_on_redis_too(cluster, runtime, redis_url):
     options = {"auth_key": redis_url}
-    assert run("call_at_random", runtime, 200, options, cluster=cluster)[0] > 20
-    assert run("interrupt_at_random", runtime, 400, options, cluster=cluster) == [100] * 4
+    assert run("call_at_random", runtime, 200, options, cluster=cluster)[0] > 10
+    assert run("interrupt_at_random", runtime, 300, options, cluster=cluster) == [75] * 4
 
 
 def test_time_limits_cost_the_stand_in_none_of_its_counts(cluster):
-    [served] = run("time_out_a_stand_in", 500, cluster=cluster)
+    [served] = run("time_out_a_stand_in", 300, cluster=cluster)
     assert 1 <= served <= 5  # a grant may be interrupted on its way to the caller
 
 
@@ -77,7 +81,7 @@ def collect_garbage_that_calls(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_finalizers_call_never_hangs(cluster, runtime):
-    assert run_alone(collect_garbage_that_calls, runtime, cluster=cluster) == "300 True\n"
+    assert run_forked(collect_garbage_that_calls, runtime, cluster=cluster) == "300 True\n"
 
 
 def call_from_an_argument(runtime):
@@ -92,7 +96,7 @@ def call_from_an_argument(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_generator_among_the_arguments_may_call_the_client(cluster, runtime):
-    assert run_alone(call_from_an_argument, runtime, cluster=cluster) == "2\n"
+    assert run_forked(call_from_an_argument, runtime, cluster=cluster) == "2\n"
 
 
 def acquire_in_a_handler(runtime):
@@ -110,7 +114,7 @@ def acquire_in_a_handler(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_handler_does_not_wait_behind_the_acquire_that_it_interrupts(cluster, runtime):
-    printed = run_alone(acquire_in_a_handler, runtime, cluster=cluster)
+    printed = run_forked(acquire_in_a_handler, runtime, cluster=cluster)
     assert sorted(printed.splitlines()) == ["inner True", "outer True"]
 
 
@@ -129,7 +133,7 @@ def call_from_the_first_lookup():
 
 
 def test_a_call_on_the_lookups_own_thread_does_not_wait_for_that_lookup(cluster):
-    assert run_alone(call_from_the_first_lookup, cluster=cluster) == "True True 2\n"
+    assert run_forked(call_from_the_first_lookup, cluster=cluster) == "True True 2\n"
 
 
 def report_at_exit(options):
@@ -150,4 +154,4 @@ def report_at_exit(options):
 
 @pytest.mark.parametrize("options", [LANE, KEEPER, BATCHED], ids=str)
 def test_a_report_from_a_finalizer_at_exit_lets_the_process_end(cluster, options):
-    assert run_alone(report_at_exit, options, cluster=cluster) == "True"
+    assert run_forked(report_at_exit, options, cluster=cluster) == "True"

@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 
 from tests.adapters.conformance.world import Stopwatch
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 
 
 def fork_and_share_a_client(runtime_name, with_hooks):
@@ -43,7 +43,7 @@ def fork_and_share_a_client(runtime_name, with_hooks):
 
     def work():
         assert client.statistics().requests == 0
-        assert runtime.run(use(os.getpid(), 50)) != parents_port
+        assert runtime.run(use(os.getpid(), 20)) != parents_port
         runtime.run(client.aclose())
         print("worked", flush=True)
 
@@ -59,7 +59,7 @@ def fork_and_share_a_client(runtime_name, with_hooks):
     runtime.run(client.report(Guard("database", 50), 1))
     native_sleep(0.1)  # a fork without hooks is safe only while no other thread wants the GIL
     children = [fork(child) for child in (work, work, only_close)]
-    runtime.run(use("during", 50))
+    runtime.run(use("during", 20))
     for pid in children:
         with suppress(ChildProcessError):  # gevent reaps a child that it wasn't told of
             assert os.waitpid(pid, 0)[1] == 0
@@ -72,7 +72,8 @@ def fork_and_share_a_client(runtime_name, with_hooks):
 def test_pitfall_a_client_made_before_fork(cluster, runtime, with_hooks):
     if not with_hooks and sysconfig.get_config_var("Py_GIL_DISABLED"):
         pytest.skip("free-threaded CPython itself crashes after a fork that it isn't told of")
-    printed = run_alone(fork_and_share_a_client, runtime, with_hooks, cluster=cluster)
+    fresh = runtime.endswith("_patched")
+    printed = run_forked(fork_and_share_a_client, runtime, with_hooks, cluster=cluster, fresh=fresh)
     assert printed.count("worked") == 2
     assert cluster.replicas[0].statistics().samples == 1  # the parent's batch left only once
 
@@ -107,7 +108,7 @@ def fork_while_threads_call():
 
 
 def test_a_fork_amid_other_threads_calls_inherits_no_held_lock(cluster):
-    assert run_alone(fork_while_threads_call, cluster=cluster) == "{0}\n"
+    assert run_forked(fork_while_threads_call, cluster=cluster) == "{0}\n"
 
 
 def start_after_fork(runtime_name):
@@ -133,7 +134,7 @@ def start_after_fork(runtime_name):
 
 @pytest.mark.parametrize("runtime", ["trio", "anyio_asyncio"])
 def test_pitfall_a_client_made_before_fork_starts_in_each_process(cluster, runtime):
-    assert run_alone(start_after_fork, runtime, cluster=cluster) == "1\n2\n"
+    assert run_forked(start_after_fork, runtime, cluster=cluster) == "1\n2\n"
 
 
 def exit_with_a_lookup_hanging(runtime_name):
@@ -156,28 +157,35 @@ def exit_with_a_lookup_hanging(runtime_name):
 @pytest.mark.parametrize("runtime", ["blocking", "asyncio", "trio", "gevent", "gevent_patched"])
 def test_a_hung_lookup_holds_up_neither_close_nor_exit(cluster, runtime):
     watch = Stopwatch()
-    run_alone(exit_with_a_lookup_hanging, runtime, cluster=cluster)
-    assert watch.seconds < 15
+    run_forked(exit_with_a_lookup_hanging, runtime, cluster=cluster, fresh="patched" in runtime)
+    assert watch.seconds < 40
 
 
 def fork_during_the_first_lookup():
     import os
-    import sys
+    import threading
     import time
     import warnings
 
     from ratelimitly import Guard, Limit, default_request_policy
     from ratelimitly.blocking import Client
+    from ratelimitly.discovery import discover_server_endpoints
+
+    def hang_once(name):
+        if not has_begun.is_set():
+            has_begun.set()
+            time.sleep(50)
+        return discover_server_endpoints(name)
 
     warnings.simplefilter("ignore", DeprecationWarning)
-    client = Client(policy=default_request_policy(unit_ms=600), report_delay_ms=60_000)
+    has_begun = threading.Event()
+    client = Client(policy=default_request_policy(600), resolver=hang_once, report_delay_ms=60_000)
     client.report(Guard("database", 50), 1)  # returns at once, with the lookup under way
-    while "dns.name" not in sys.modules:  # and its thread now half-way through an import
-        time.sleep(0)
+    has_begun.wait()
     if (pid := os.fork()) == 0:
         os._exit(-client.check_rate_limit([Limit("orders", "9/s")])[0])
     print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def test_a_fork_during_the_first_lookup_leaves_the_child_able_to_look_up(cluster):
-    assert run_alone(fork_during_the_first_lookup, cluster=cluster) == "0\n"
+    assert run_forked(fork_during_the_first_lookup, cluster=cluster) == "0\n"

@@ -16,7 +16,7 @@ from ratelimitly.local import memory
 from ratelimitly.web import Judge
 from ratelimitly_core.ledger import Ledger
 from tests.adapters.web.helpers import environ_for
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 
 HOURLY = Limit("orders", "5/hour")
 
@@ -99,7 +99,7 @@ def use_the_store(name):
     "blocking asyncio trio anyio_asyncio anyio_trio gevent blocking_patched twisted".split(),  # noqa: SIM905
 )
 def test_every_runtime_decides_and_wakes_with_no_socket_or_thread(name):
-    [line] = run_alone(use_the_store, name).splitlines()
+    [line] = run_forked(use_the_store, name, fresh=name.endswith("_patched")).splitlines()
     assert line.count("this process only") == 1
 
 
@@ -231,7 +231,7 @@ def fork_and_count():
 
 
 def test_a_forked_child_has_a_copy_of_the_counts():
-    assert run_alone(fork_and_count).splitlines() == ["4 1", "4 2"]
+    assert run_forked(fork_and_count).splitlines() == ["4 1", "4 2"]
 
 
 def test_an_asyncio_client_keeps_its_counters_from_loop_to_loop(client):
@@ -318,7 +318,7 @@ def fork_beside_busy_threads():
     from ratelimitly.blocking import Client
     from ratelimitly.flow import Gate
     from ratelimitly.web import Judge
-    from tests.adapters.test_flow import one_at_a_time
+    from ratelimitly_core.flow import AIMDScalingStrategy, CongestionControlRateLimitingStrategy
     from tests.adapters.web.helpers import environ_for
 
     def work():
@@ -332,7 +332,8 @@ def fork_beside_busy_threads():
     logging.disable()
     warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
     client, twice = Client("memory://"), Limit("twice", "2/hour")
-    judge, gate = Judge(client=client, on_unavailable="local"), Gate(one_at_a_time())
+    judge = Judge(client=client, on_unavailable="local")
+    gate = Gate(CongestionControlRateLimitingStrategy(1, 1, AIMDScalingStrategy(1)))
     client.check(twice.cost(2))
     for _ in range(2):
         threading.Thread(target=keep_working, daemon=True).start()
@@ -345,4 +346,4 @@ def fork_beside_busy_threads():
 
 
 def test_no_forked_child_hangs_loses_a_slot_or_forgets_a_count():
-    run_alone(fork_beside_busy_threads)
+    run_forked(fork_beside_busy_threads)

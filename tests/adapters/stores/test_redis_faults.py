@@ -13,7 +13,7 @@ from ratelimitly import ClientClosed, Denied, Limit, NoDecision, TimedOut
 from ratelimitly.asyncio import Client as AsyncClient
 from ratelimitly.blocking import Client
 from tests.adapters.conformance.runtimes import RUNTIMES
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 from tests.support.redis_server import PATIENT, RedisServer, free_port, wait_until
 
 ORDERS = Limit("orders", "5/hour")
@@ -283,10 +283,14 @@ def fork_after_use(url):
 
 
 def test_a_forked_child_makes_its_own_connection(redis_url):
-    assert run_alone(fork_after_use, redis_url) == "0 2\n"
+    assert run_forked(fork_after_use, redis_url) == "0 2\n"
 
 
 def share_a_limit(name, url):
+    if name.endswith("_patched"):
+        from gevent import monkey
+
+        monkey.patch_all()
     from tests.adapters.conformance.runtimes import RUNTIMES
 
     runtime = RUNTIMES[name]()
@@ -305,4 +309,5 @@ def share_a_limit(name, url):
 
 @pytest.mark.parametrize("name", [name for name in RUNTIMES if name not in ("threads", "qt")])
 def test_every_runtime_shares_a_limit(name, redis_url):
-    assert run_alone(share_a_limit, name, redis_url) == "True True True False\n"
+    printed = run_forked(share_a_limit, name, redis_url, fresh=name.endswith("_patched"))
+    assert printed == "True True True False\n"
