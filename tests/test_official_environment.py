@@ -9,18 +9,16 @@ from tests.support import official
 from tests.support.programs import ROOT, run_python
 
 
-@pytest.mark.parametrize(
-    ("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)]
-)
-def test_offline_a_test_is_skipped_with_the_reason_except_in_ci(ci, outcome, tmp_path, monkeypatch):
+def test_offline_a_test_is_skipped_with_the_reason_except_in_ci(tmp_path, monkeypatch):
     monkeypatch.setattr(official, "ROOT", tmp_path)
-    monkeypatch.setenv("CI", ci)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception)) as raised:
-        official.official_python()
-    assert raised.type is outcome
-    assert raised.match(r"(?s)could not be installed.*No matching distribution")
+    for ci, outcome in [("", pytest.skip.Exception), ("true", pytest.fail.Exception)]:
+        monkeypatch.setenv("CI", ci)
+        with pytest.raises((pytest.skip.Exception, pytest.fail.Exception)) as raised:
+            official.official_python()
+        assert raised.type is outcome
+        assert raised.match(r"(?s)could not be installed.*No matching distribution")
 
 
 @pytest.mark.timeout(600)  # the first run installs the official client

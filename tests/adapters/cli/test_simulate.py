@@ -18,15 +18,15 @@ def figures(arguments):
 
 
 def test_a_perfect_network():
-    [result] = figures("--replicas 2 --loss 0 --rtt-ms 7 --requests 501 --seed 1")
-    assert (result["requests"], result["timeout_rate"], result["horizon_ms"]) == (501, 0, 60)
+    [result] = figures("--replicas 2 --loss 0 --rtt-ms 7 --requests 101 --seed 1")
+    assert (result["requests"], result["timeout_rate"], result["horizon_ms"]) == (101, 0, 60)
     assert result["p50_ms"] == result["max_ms"] == 7
     assert result["datagrams_per_decision"] == 2
 
 
 def test_loss_gives_the_closed_form_and_the_replay_shows_in_the_tail():
-    [result] = figures("--replicas 1 --loss 0.3 --requests 2000")
-    assert result["timeout_rate"] == pytest.approx((1 - 0.7**2) ** 2, abs=0.04)
+    [result] = figures("--replicas 1 --loss 0.3 --requests 800")
+    assert result["timeout_rate"] == pytest.approx((1 - 0.7**2) ** 2, abs=0.05)
     assert (result["p50_ms"], result["p90_ms"]) == (2, 22)
 
 

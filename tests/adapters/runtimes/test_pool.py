@@ -93,6 +93,7 @@ def test_without_threads_a_call_is_made_by_its_caller(settings, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
+    monkeypatch.setattr("ratelimitly._stores.service.background._LINGER_MS", 10)
     with Client(**settings, report_delay_ms=60_000, max_in_flight=1) as client:
         client.warm_up()
         settle(lambda: not client._store()._link._background_thread().is_at_work(), time.sleep)
@@ -129,3 +130,4 @@ def test_a_caller_joins_the_background_threads_crowd_only_while_it_keeps_up(
         lane.loan.clear()
         assert outcome_of(lambda: client.check(ORDERS, timeout=0.2)) is TimedOut
         assert (threading.current_thread() not in senders) is joins
+        client.close()  # or the others would wait out their horizon

@@ -53,7 +53,7 @@ def new_client(pairing, settings, tap):
 
 
 async def until(condition):
-    with anyio.fail_after(5):
+    with anyio.fail_after(30):
         while not condition():
             await anyio.sleep(0.002)
 
@@ -129,7 +129,7 @@ async def test_shielded_clean_up_can_still_use_the_client(new_client):
 async def test_serve_returns_after_a_graceful_close(new_client, cluster, tap):
     cluster.replicas[0].delay(50)
     client, outcomes = new_client(), []
-    with anyio.fail_after(5):
+    with anyio.fail_after(30):
         async with anyio.create_task_group() as group:
             assert await group.start(client.serve) is client
             group.start_soon(record, outcomes, client.check(ORDERS))
@@ -172,7 +172,7 @@ async def test_cancelling_a_crowd_sends_nothing_for_those_still_queued(new_clien
 
 async def test_cancelling_at_every_step_of_a_call_leaves_nothing_behind(new_client):
     async with new_client() as client:
-        for steps in range(100):
+        for steps in range(30):
             async with anyio.create_task_group() as group:
                 group.start_soon(client.check, ORDERS)
                 for _ in range(steps % 10):

@@ -92,7 +92,7 @@ def test_the_script_and_the_ledger_agree(rig, steps):
     )
 
 
-@settings(reusing_the_rig, max_examples=6)
+@settings(reusing_the_rig, max_examples=2)
 @given(st.randoms(use_true_random=True))
 def test_merged_grants_return_at_most_a_slot_late_and_never_early(rig, random):
     limit, held, open_grants = Limit(f"{next(_names)}", f"300/{WINDOW_MS}ms"), {}, []

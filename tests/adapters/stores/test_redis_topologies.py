@@ -119,6 +119,8 @@ def test_concurrent_requests_on_three_shards_exceed_neither_limit(cluster):
         # Each denial has given back all that it took.
         assert [used(client, each.per(user)) for user in range(30)] == counts
         assert used(client, shared) == len(served)
+        # The crowd's grants may all have gone to the users of the shards that answered first.
+        assert all(client.check(each.per("other", user)) for user in range(30))
     assert all(node.admin.dbsize() for node in cluster.nodes)
 
 

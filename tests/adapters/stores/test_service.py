@@ -1,7 +1,7 @@
 """What only the service store has: its estimates, its debts, and its outages."""
 
 import gc
-import tracemalloc
+import sys
 
 import pytest
 import trio
@@ -47,22 +47,25 @@ def test_a_clean_close_pays_what_fits_and_logs_the_rest():
     assert "forgiven unpaid tokens" in str(client.simulation.timeline)
 
 
+def bytes_held_by(root):
+    """Counted afterwards, as tracemalloc would make the work many times slower."""
+    sizes, found = {}, [root]
+    while found := [each for each in found if id(each) not in sizes and not callable(each)]:
+        sizes.update(zip(map(id, found), map(sys.getsizeof, found), strict=True))
+        found = gc.get_referents(*found)
+    return sum(sizes.values())
+
+
 def test_the_record_of_grants_is_bounded_and_freed():
     grants, daily = OwnGrants(), Limit("daily", "1000/day")
     users = [[daily.per(number)] for number in range(1000)]
-    tracemalloc.start()
-    try:
-        for number in range(400_000):
-            if grants.enter(users[number % 1000], asked_ms=number, now_ms=number):
-                grants.catch_up(number)
+    for number in range(400_000):
+        if grants.enter(users[number % 1000], asked_ms=number, now_ms=number):
+            grants.catch_up(number)
+    assert 1e6 < bytes_held_by(grants) < 25e6
+    for _ in range(6):
         grants.catch_up(30 * 86_400_000)
-        for _ in range(5):
-            grants.catch_up(30 * 86_400_000)
-        gc.collect()
-        held, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 25e6 and held < 1e6
+    assert bytes_held_by(grants) < 1e6
 
 
 @in_virtual_time
