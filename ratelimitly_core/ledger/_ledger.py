@@ -32,9 +32,20 @@ _Row = tuple[_Key, int, int]
 class Ledger:
     """Sliding windows and latency trackers, with time as an argument. It is not thread-safe.
 
-    When it is full of live buckets, "refuse" denies new ones and ignores new trackers, as a server
-    does. "forget" drops the one least recently used, so a flood of made-up keys locks nobody out.
-    It then also keeps to about `max_grants` grants in all.
+    A token counts from its grant until one window later. Every `now_ms` is a reading of one
+    monotonic clock, in milliseconds.
+
+    Args:
+        max_buckets: How many buckets it keeps.
+        max_trackers: How many latency trackers it keeps. With none, it keeps no sample.
+        max_samples: The most samples that one tracker keeps, whatever its guard asks for.
+        when_full: What it does when it is full of live buckets or trackers. "refuse" denies new
+            buckets and ignores new trackers, as a server does. "forget" drops the one least
+            recently used, so a flood of made-up keys locks nobody out.
+        max_grants: With "forget", about how many grants it keeps in all its buckets together.
+
+    Raises:
+        ValueError: A count is negative, or `when_full` is neither of those.
     """
 
     def __init__(
@@ -59,10 +70,12 @@ class Ledger:
 
     @property
     def bucket_count(self) -> int:
+        """How many buckets it holds. One that has run empty counts until the next `expire`."""
         return len(self._buckets)
 
     @property
     def tracker_count(self) -> int:
+        """How many trackers it holds. One that has run empty counts until the next `expire`."""
         return len(self._trackers)
 
     @property
@@ -89,7 +102,15 @@ class Ledger:
         server_id: int = 0,
         spends: bool = True,
     ) -> Decision:
-        """As `decide`, with exact waits. Without `spends`, it only predicts."""
+        """As `decide`, but it returns a `Decision`, whose waits are exact.
+
+        Args:
+            limits: They are charged together, or not at all.
+            guards: All of them must pass.
+            now_ms: The time of the decision.
+            server_id: What the decision gives as its `server_id`.
+            spends: If false, it charges nothing and only predicts.
+        """
         verdicts, repeat_ms = self._judge(guards, now_ms) if guards else ((), 0.0)
         rows, costs, buckets, fits = self._measure(limits, now_ms)
         granted = fits and not repeat_ms
@@ -133,7 +154,16 @@ class Ledger:
                     self._charge(key, bucket, resource.tokens_requested, now_ms)
 
     def spend(self, amount: Amount, *, now_ms: float) -> Spent:
-        """Charge what fits. The rest, up to twice the limit, is charged as tokens return."""
+        """Charge what fits. The rest, up to twice the limit, is charged as tokens return.
+
+        Args:
+            amount: A limit, and the tokens to charge, counted in its units.
+            now_ms: The time of the charge.
+
+        Returns:
+            "charged" if all of it fitted, "carried" if the rest will be charged, or "unpaid" if
+            some of it never will.
+        """
         limit, tokens = amount
         if bucket := self._buckets.get(key := _bucket_key(limit)):
             return bucket.spend(tokens, limit.rate_limit, now_ms)
@@ -145,14 +175,20 @@ class Ledger:
         return spent
 
     def refund(self, grant: Decision, amount: Amount, *, now_ms: float) -> None:
-        """Give back tokens of a grant from `take`. Once they have returned, it does nothing."""
+        """Give back tokens of a grant, once for each bucket, unless they have returned already.
+
+        Args:
+            grant: A grant from this ledger's `take`.
+            amount: One of its limits, and no more tokens than it took, counted in its units.
+            now_ms: The time of the refund.
+        """
         (buckets, granted_ms), (limit, tokens) = grant._receipt, amount
         # The grant's own bucket, and not the one that has taken its place after a reset.
         if bucket := buckets.pop(_bucket_key(limit), None):
             bucket.refund(tokens, granted_ms, now_ms)
 
     def reset(self, resource: _Resource) -> None:
-        """Empty a bucket."""
+        """Empty a bucket, and forget what `spend` has left it owing."""
         self._buckets.remove(_bucket_key(resource))
 
     def used(self, resource: _Resource, *, now_ms: float) -> int:

@@ -31,7 +31,13 @@ class _OwnBucket(Bucket):
 
 
 class OwnGrants:
-    """A bounded record of one client's grants. Only `enter` is thread-safe."""
+    """A bounded record of one client's grants, to estimate waits. Only `enter` is thread-safe.
+
+    It knows nothing of other clients' grants, so a wait may be too long, by up to a window.
+
+    Args:
+        max_buckets: How many buckets it keeps. Beyond that it forgets the least recently used.
+    """
 
     def __init__(self, max_buckets: int = 16_384) -> None:
         self._buckets: EvictingTable[_OwnBucket] = EvictingTable(max_buckets, _MOST_GRANTS)
@@ -39,7 +45,11 @@ class OwnGrants:
         self._batch_ends_ms = -inf
 
     def enter(self, limits: Sequence[Limit], *, asked_ms: float, now_ms: float) -> bool:
-        """Record a server's grant. Returns whether it is time to call `catch_up`."""
+        """Record a grant that was asked for at `asked_ms`, and has just arrived.
+
+        Returns:
+            Whether it is time to call `catch_up`.
+        """
         self._batch.append((limits, asked_ms, now_ms))
         return len(self._batch) >= _BATCH_SIZE or now_ms >= self._batch_ends_ms
 

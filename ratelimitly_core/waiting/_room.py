@@ -65,8 +65,12 @@ class WaitingRoom:
     """The `acquire` calls of one client, as a pure state machine. It is not thread-safe.
 
     A call `enter`s, and then follows `next_step` until it is granted or told to give up. After
-    each input, wake the sleepers that `take_woken` names. The room records its waiters' grants,
-    unless it is given `grants`, a record that its owner keeps.
+    each input, wake the sleepers that `take_woken` names.
+
+    Args:
+        random_bytes: Returns that many random bytes, as `os.urandom` does. They spread the tries.
+        grants: A record that the room's owner keeps up, such as an `OwnGrants`. It tells when
+            tokens return. Without one, the room records its own waiters' grants.
     """
 
     def __init__(
@@ -96,10 +100,19 @@ class WaitingRoom:
         timeout_ms: float = inf,
         outlasts_outages: bool = False,
     ) -> int:
-        """Begin a wait and return its ticket. `horizon_ms` is how long one request can take.
+        """Begin a wait and return its ticket.
 
-        A waiter that `outlasts_outages` calls `undecided`, and not `leave`, if it gets no answer.
-        A cost that its limit can never cover raises `ValueError` and changes nothing.
+        Args:
+            limits: The limits that the waiter needs at one moment.
+            guards: The guards that must pass then.
+            now_ms: When the wait began.
+            horizon_ms: How long one request can take.
+            timeout_ms: The longest wait. 0 allows one request.
+            outlasts_outages: Whether the waiter calls `undecided`, and not `leave`, if its request
+                gets no answer.
+
+        Raises:
+            ValueError: The timeout is negative, or a cost is above its limit. Nothing has changed.
         """
         require_number("timeout", timeout_ms, zero_allowed=True)
         costs = _costs_by_bucket(limits)
@@ -186,7 +199,11 @@ class WaitingRoom:
             waiter.rests_until_ms = now_ms + _UNEXPLAINED_DENIAL_PAUSE_MS * stretch
 
     def undecided(self, ticket: int, *, now_ms: float) -> bool:
-        """A waiter's request got no answer. It keeps its place if it has time for another try."""
+        """Say that a waiter's request got no answer.
+
+        Returns:
+            Whether it has time for another try, and so keeps its place. If not, it has left.
+        """
         waiter = self._waiters[ticket]
         if now_ms >= waiter.deadline_ms - self._margin_ms(waiter):
             self.leave(ticket, no_decision=True)

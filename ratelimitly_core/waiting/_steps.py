@@ -7,10 +7,10 @@ from ..decision import Decision
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """Send the request now, and then call `decided` or `leave`."""
+    """Send the request now, and then call `decided`, `undecided` or `leave`."""
 
     timeout_ms: float | None
-    """What is left of the waiter's time, for `Engine.submit`."""
+    """What is left of the waiter's time, or `None` if the request needs no timeout of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,3 +30,4 @@ class GiveUp:
 
 
 Step = Ask | Sleep | GiveUp
+"""What `WaitingRoom.next_step` returns."""

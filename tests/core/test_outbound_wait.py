@@ -279,3 +279,11 @@ def test_beyond_4096_holds_the_one_that_ends_first_is_dropped():
     assert holds.seconds_left(recipients[7], 0) == 1
     holds.hold(recipients[-1], 503, inf)
     assert [holds.seconds_left(recipients[each], 0) for each in (0, 7, -1)] == [inf, 0, inf]
+
+
+def test_a_request_that_is_answered_leaves_the_queue_for_connections():
+    queue = ConnectionQueue()
+    queue.join("request", late_at_ms=0)
+    queue.answered("request")
+    assert "request" not in queue
+    queue.leave("request")  # as the end of its exchange does too

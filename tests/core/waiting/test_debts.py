@@ -285,3 +285,13 @@ def test_a_debt_takes_even_one_token_as_it_returns():
     rig.debts.add(TOKENS, 200, now_ms=9700)
     assert rig.debts.take_forgiven() == []
     assert [rig.collect() for _ in range(3)] == [(9700, 100), (10_000, 100), (10_000, 1)]
+
+
+def test_giving_up_yields_all_that_is_owed_with_the_payment_under_way():
+    rig = owing(150)
+    rig.debts.take_payments(now_ms=0)
+    rig.debts.add(OTHER, 5, now_ms=0)
+    assert rig.debts.take_all() == [(TOKENS, 150), (OTHER, 5)]
+    assert (len(rig.debts), rig.debts.due_ms, rig.room.is_empty) == (0, inf, True)
+    rig.debts.add(OTHER, 1, now_ms=7)
+    assert rig.collect_all() == [(7, 1)]
