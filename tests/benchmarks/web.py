@@ -1,74 +1,79 @@
-"""What a limit adds to one web request, beside slowapi, Flask-Limiter and REST framework."""
+"""What a limit adds to one web request, beside slowapi, Flask-Limiter and REST framework.
+
+The rivals use Redis. We use the same server, and then the service.
+"""
 
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
 import click
 
 from tests.benchmarks import servers
-from tests.benchmarks.clients import CONTENDER, print_ratio, start_case, take_turns
+from tests.benchmarks.clients import print_ratio, start_case, take_turns
 
-WEB_CONTENDER = Path(__file__).with_name("web_contender.py")
-# The names are those of functions in contender.py, and of cases in web_contender.py.
-BARE_CALLS = ["check", "acquire", "check_async", "acquire_async"]
-# Whole costs that are divided.
-OVER_A_CHECK = [
-    ("acquire", "check"),
-    ("acquire_async", "check_async"),
-    ("wsgi+middleware", "check"),
-    ("asgi+middleware", "check_async"),
-]
-# A framework, its usual limiter on Redis, and ours. What each adds to the framework is divided.
+# A framework, its usual limiter, ours, the requests at once, and what is switched on in both. The
+# names are those in web_contender.py. What each limiter adds to the framework is divided.
 RIVALS = [
-    ("starlette", "slowapi", "middleware"),
-    ("flask", "flask_limiter", "middleware"),
-    ("flask", "flask_limiter", "integration"),
-    ("fastapi", "slowapi", "integration"),
-    ("fastapi", "empty_dependency", "integration"),  # the share that is FastAPI's own
-    ("rest_framework", "own_throttle", "our_throttle"),
-    ("rest_framework", "own_throttle", "decorator"),
+    ("fastapi", "slowapi", "integration", 1, ""),
+    ("fastapi", "slowapi", "integration", 64, ""),
+    ("flask", "flask_limiter", "integration", 1, "headers"),
+    ("rest_framework", "own_throttle", "our_throttle", 1, ""),
+]
+MORE_RIVALS = [
+    ("fastapi", "empty_dependency", "integration", 1, ""),  # the share that is FastAPI's own
+    ("fastapi", "bare_check", "integration", 1, ""),  # and the client's
+    ("starlette", "slowapi", "middleware", 1, ""),
+    ("flask", "flask_limiter", "middleware", 1, ""),
+    ("flask", "flask_limiter", "integration", 1, ""),
+    ("rest_framework", "own_throttle", "decorator", 1, ""),
 ]
 
 
-def case_names():
-    yield from (name for pair in OVER_A_CHECK for name in pair)
-    for framework, theirs, ours in RIVALS:
-        yield from (framework, f"{framework}+{theirs}", f"{framework}+{ours}")
-
-
-def added(cases, framework, limiter):
-    pairs = zip(cases[f"{framework}+{limiter}"].cpu, cases[framework].cpu, strict=True)
-    return [limited - plain for limited, plain in pairs]
-
-
-def divided(above, below):
-    return [a / b for a, b in zip(above, below, strict=True)]
+def cases_of(row, store):
+    framework, theirs, ours, callers, feature = row
+    return (
+        (framework, callers, "", "redis"),
+        (f"{framework}+{theirs}", callers, feature, "redis"),
+        (f"{framework}+{ours}", callers, feature, store),
+    )
 
 
 @click.command(help=__doc__)
 @click.option("--rounds", default=41, type=click.IntRange(2), help="Slices for each case.")
 @click.option("--seconds", default=0.15, help="The length of a slice.")
 @click.option("--loop", default="asyncio", type=click.Choice(["asyncio", "uvloop"]))
-def main(rounds, seconds, loop):
+@click.option("--more", is_flag=True, help="Add the middlewares, and the parts of FastAPI's cost.")
+@click.option("--only", default="", metavar="FRAMEWORK")
+def main(rounds, seconds, loop, more, only):
+    rows = [row for row in RIVALS + MORE_RIVALS * more if row[0].startswith(only)]
+    compared = {
+        (row, store): cases_of(row, store) for store in ("redis", "service") for row in rows
+    }
     with ExitStack() as stack:
         responder = stack.enter_context(servers.responder(1))
         redis_port = stack.enter_context(servers.redis())
         cases = {}
-        for name in dict.fromkeys(case_names()):
-            program = CONTENDER if name in BARE_CALLS else WEB_CONTENDER
-            command = (sys.executable, program, name, servers.KEY, 1, *responder.ports)
-            settings = f"REDIS_PORT={redis_port}", f"LOOP={loop}"
-            cases[name] = start_case(stack, ("env", *settings, *command))
+        for case in dict.fromkeys(case for three in compared.values() for case in three):
+            name, callers, feature, store = case
+            settings = (
+                f"REDIS_PORT={redis_port}",
+                f"LOOP={loop}",
+                f"WITH={feature}",
+                f"STORE={store}",
+            )
+            program = sys.executable, "-m", "tests.benchmarks.web_contender"
+            arguments = name, servers.KEY, callers, *responder.ports
+            cases[case] = start_case(stack, ("env", *settings, *program, *arguments))
         take_turns(cases, rounds, seconds)
-    for name, case in cases.items():
-        print(f"{name:32} {median(case.cpu) * 1e6:6.1f} µs of CPU")
-    for above, below in OVER_A_CHECK:
-        print_ratio(f"{above} / {below}", divided(cases[above].cpu, cases[below].cpu))
-    for framework, theirs, ours in RIVALS:
-        ratios = divided(added(cases, framework, theirs), added(cases, framework, ours))
-        print_ratio(f"added to {framework}: {theirs} / {ours}", ratios)
+    for ((framework, theirs, ours, callers, feature), store), three in compared.items():
+        plain, *limited = (cases[each].cpu for each in three)
+        their_cpu, our_cpu = ([a - b for a, b in zip(it, plain, strict=True)] for it in limited)
+        print_ratio(
+            f"{framework}, {callers} at once{feature and ', with '}{feature}: {theirs} "
+            f"{median(their_cpu) * 1e6:.0f} µs / {ours} on {store} {median(our_cpu) * 1e6:.0f} µs",
+            [a / b for a, b in zip(their_cpu, our_cpu, strict=True)],
+        )
 
 
 if __name__ == "__main__":

@@ -1,24 +1,31 @@
 """One web application, called in its own process as a server would call it. See contender.py.
 
 Its name is FRAMEWORK or FRAMEWORK+LIMITER. Each limiter holds one route to a rate by address.
+With LISTENER in the environment, uvicorn serves it on that socket instead.
 """
 
 import io
 import os
-
-import contender
+import socket
 
 from ratelimitly import AsyncRateLimitlyClient, Limit, RateLimitlyClient
+from tests.benchmarks import contender
 
 ADDRESSES = [f"10.0.{number >> 8}.{number & 255}" for number in range(contender.BUCKETS)]
 RATE = f"{contender.RATE}/second"
 REDIS = f"redis://127.0.0.1:{os.environ.get('REDIS_PORT')}"
+HAS_HEADERS = os.environ.get("WITH") == "headers"
 framework, _, limiter_name = contender.name.partition("+")
 urlpatterns = []
 
 
 def settings_for(client_class):
-    return {"client": client_class(contender.key, **contender.options), "on_unavailable": "deny"}
+    if os.environ["STORE"] == "redis":
+        client = client_class(f"{REDIS}?socket_timeout=30")
+    else:
+        client = client_class(contender.key, **contender.options)
+    headers = "x-ratelimit" if HAS_HEADERS else ()  # the three that Flask-Limiter sends
+    return {"client": client, "on_unavailable": "deny", "reset_headers": headers}
 
 
 def with_middleware(app, module, client_class):
@@ -37,22 +44,6 @@ def with_slowapi(app, view):
     limiter = slowapi.Limiter(key_func=slowapi.util.get_remote_address, storage_uri=REDIS)
     app.state.limiter = limiter
     return limiter.limit(RATE)(view)
-
-
-def make_asgi():
-    async def app(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": []})
-        await send({"type": "http.response.body", "body": b"ok"})
-
-    return app
-
-
-def make_wsgi():
-    def app(environ, start_response):
-        start_response("200 OK", [])
-        return [b"ok"]
-
-    return app
 
 
 def make_starlette():
@@ -83,6 +74,12 @@ def make_fastapi():
         dependencies = [Limiter(app, **settings_for(AsyncRateLimitlyClient)).limit(RATE)]
     elif limiter_name == "empty_dependency":
         dependencies = [Depends(nothing)]
+    elif limiter_name == "bare_check":
+        client, limit = settings_for(AsyncRateLimitlyClient)["client"], Limit("api", RATE)
+
+        async def view(request: Request):
+            return "ok" if await client.check(limit.per(request.client.host)) else 1 / 0
+
     limited = with_slowapi(app, view) if limiter_name == "slowapi" else view
     app.get("/", dependencies=dependencies)(limited)
     return app
@@ -103,7 +100,8 @@ def make_flask():
         import flask_limiter.util
 
         address = flask_limiter.util.get_remote_address
-        view = flask_limiter.Limiter(address, app=app, storage_uri=REDIS).limit(RATE)(view)
+        settings = {"storage_uri": REDIS, "headers_enabled": HAS_HEADERS}
+        view = flask_limiter.Limiter(address, app=app, **settings).limit(RATE)(view)
     app.get("/")(view)
     return app
 
@@ -189,7 +187,12 @@ def wsgi_caller(app):
 
 def main():
     app = globals()[f"make_{framework}"]()
-    if framework in ("asgi", "starlette", "fastapi"):
+    if "LISTENER" in os.environ:
+        import uvicorn
+
+        listener = socket.socket(fileno=int(os.environ["LISTENER"]))
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    elif framework in ("starlette", "fastapi"):
         from ratelimitly import asgi
 
         if limiter_name == "middleware":
