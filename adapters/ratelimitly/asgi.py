@@ -21,6 +21,12 @@ class RateLimitMiddleware(Middleware[App, AsyncClient, AsyncJudge]):
 
     A trio or anyio client that isn't running when the application has started up is started
     then, and closed after the application has shut down. No other client is ever closed.
+    Start it yourself where there are no lifespan events, as in a mounted application. An outage
+    doesn't stop the start-up.
+
+    A WebSocket's messages are not checked. Its refusal is 403 if the server lacks ASGI's
+    `websocket.http.response` extension. FastAPI's `root_path` is found through wrappers that have
+    an `app` attribute; behind any other, give it to the server instead.
     """
 
     _new_judge = AsyncJudge

@@ -15,7 +15,11 @@ __all__ = ["RateLimitMiddleware"]
 
 
 class RateLimitMiddleware(Middleware[WSGIApplication, SyncClient, Judge]):
-    """Checks each request before `app` sees it. It never closes the client."""
+    """Checks each request before `app` sees it. It never closes the client.
+
+    WSGI has no start-up event, so the first request finds the store, unless the worker has called
+    `client.warm_up()`.
+    """
 
     _new_judge = Judge
 

@@ -24,7 +24,7 @@ _UNSAFE = {"DELETE", "PATCH", "POST", "PUT"}
 class Naming(NamedTuple):
     """How an application tells its callers apart, and its buckets from other applications'."""
 
-    address: Callable[[Any], str]
+    address: Callable[[Request], str]
     prefix: str
     key: Callable[..., object] | None
     as_json: Callable[[object], str]
@@ -191,7 +191,7 @@ class Question:
             key = (yield from self._result_of(key_function)) if key_function else None
             if key is None or key == "":
                 kind = address_kind
-                key = naming.address(stack.request.raw) if parts.rates or rule.key else None
+                key = naming.address(stack.request) if parts.rates or rule.key else None
             elif isinstance(key, (tuple, list, dict, float, bool)):  # as a caller's JSON may hold
                 key = naming.as_json(key)
             found = rule.buckets(naming.prefix + (rule.name or self.route), parts, kind, key)

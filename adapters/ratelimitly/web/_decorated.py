@@ -53,5 +53,6 @@ def decorate(
     vars(wrapper).update(attributes, __wrapped__=view)
     wrapper._ratelimitly = Wrapping(owner, wrapper, view, rules)
     mark = Mark(next(_numbers), owner, rule)
-    setattr(wrapper, f"_ratelimitly_{mark.number}", mark)
+    # Not `setattr`, which interns the name: Python 3.12 would keep one for each request.
+    vars(wrapper)[f"_ratelimitly_{mark.number}"] = mark
     return wrapper

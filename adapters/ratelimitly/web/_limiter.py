@@ -63,8 +63,16 @@ def set_up(
 
     judge = new_judge(exempt_when=exempt_when and is_exempt, **options)
     return Setup(
-        judge, Naming(address or by_address(), prefix, key, partial(json.dumps, sort_keys=True))
+        judge,
+        Naming(
+            _of_request(address or by_address()), prefix, key, partial(json.dumps, sort_keys=True)
+        ),
     )
+
+
+def _of_request(address: KeyFunction) -> Callable[[Request], str]:
+    """An application's own function is given the scope or environ. Ours take the `Request`."""
+    return address if hasattr(address, "key_of_value") else lambda request: address(request.raw)
 
 
 def require_plain_functions(rule: Rule, *arguments: str) -> None:

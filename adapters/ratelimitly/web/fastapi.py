@@ -319,6 +319,9 @@ class _Layer:
             await state.run(self.app, scope, receive)
         finally:
             self._current.reset(token)
+            # FastAPI's request leads back to `state.send`. Collecting that cycle, with all that
+            # hangs on it, would cost more than the rest of our work.
+            state.stack, state.verdicts = None, []
         if state.replacement is not None:
             await refuse(state.replacement, scope, receive, send)
 

@@ -276,8 +276,9 @@ class Limiter(BaseLimiter[Judge]):
                 if verdict._is_unfinished:
                     state.judge.finish(verdict, response.status_code)
             for verdict in reversed(state.verdicts):
-                for name, value in verdict.headers(name for name, _ in response.headers).items():
-                    response.headers.add(name, value)
+                if verdict._styles or verdict.refusal:
+                    for name, value in verdict.headers(response.headers.keys()).items():
+                        response.headers.add(name, value)
         return response
 
     # The rules of a route, which are worked out at its first request

@@ -6,12 +6,13 @@ They don't inherit from its classes, as those can't be imported until Django has
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from ratelimitly_core import Limit
 from ratelimitly_core.web.check import Check
 from ratelimitly_core.web.judging import give_back
+from ratelimitly_core.web.request import Request
 from ratelimitly_core.web.response import Response
 from ratelimitly_core.web.verdict import Verdict
 
@@ -133,7 +134,7 @@ class SimpleRateThrottle:
         """The caller's address. X-Forwarded-For counts only by ADDRESS or NUM_PROXIES."""
         found, hops = project(), api_settings.NUM_PROXIES
         address = found.naming.address if found.has_address or not hops else _behind(hops)
-        return address(request.META)
+        return address(Request(getattr(request, "_request", request).META))
 
     def get_cache_key(self, request: Any, view: Any) -> str | None:
         """What tells callers apart, or `None` for no limit."""
@@ -149,14 +150,9 @@ class SimpleRateThrottle:
         if self.rate is None:
             return True
 
-        def choose(_: object) -> Check | Literal["exempt"]:
-            self.key = key = self.get_cache_key(request, view)
-            if key is None:
-                return "exempt"
-            return Check(*[each.per(key) for each in self._limits()], charge_if=self.charge_if)
-
         answer = _ThrottledResponse.of(view)
-        verdict = Verdict(as_request(request), dotted_name(type(view)))
+        verdict = Verdict(as_request(request), _name_of_class(type(view)))
+        choose = partial(self._choose, request, view)
         show_decision(run(project().judge._judging.decide(verdict, choose, answer.verdicts)))
         answer.add(verdict, view)
         self.decision = verdict.decision
@@ -187,6 +183,12 @@ class SimpleRateThrottle:
         if self.rate != rate and (self.num_requests, self.duration) == numbers:
             self.num_requests, self.duration = self.parse_rate(self.rate)
         self._read = self.scope, self.rate, (self.num_requests, self.duration)
+
+    def _choose(self, request: Any, view: Any, _: Request) -> Check | Literal["exempt"]:
+        self.key = key = self.get_cache_key(request, view)
+        if key is None:
+            return "exempt"
+        return Check(*[each.per(key) for each in self._limits()], charge_if=self.charge_if)
 
     def _limits(self) -> tuple[Limit, ...]:
         name = f"{project().naming.prefix}throttle:{self.scope}"
@@ -234,7 +236,8 @@ class _ThrottledResponse:
     @classmethod
     def of(cls, view: Any) -> "_ThrottledResponse":
         attributes = vars(view) if hasattr(view, "finalize_response") else {}
-        found: _ThrottledResponse = attributes.setdefault("_ratelimitly_throttled", cls())
+        if (found := attributes.get("_ratelimitly_throttled")) is None:
+            found = attributes["_ratelimitly_throttled"] = cls()
         return found
 
     def add(self, verdict: Verdict, view: Any) -> None:
@@ -263,6 +266,9 @@ class _ThrottledResponse:
 def _is_sent(verdict: Verdict, response: Any) -> bool:
     statuses = 429, verdict.refusal and verdict.refusal.status
     return getattr(response, "exception", False) and response.status_code in statuses
+
+
+_name_of_class: Callable[[Any], str] = lru_cache(1024)(dotted_name)
 
 
 @lru_cache(8)

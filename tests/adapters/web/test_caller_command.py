@@ -12,6 +12,7 @@ from django.views import View
 
 import ratelimitly.asyncio
 import ratelimitly.blocking
+import ratelimitly.trio
 import ratelimitly.web.fastapi
 import ratelimitly.web.flask
 from ratelimitly import Limit
@@ -102,6 +103,14 @@ def test_mistakes_and_failures(caller, cluster):
     assert "not reset" in caller(app, "shop:app", "orders", "ada", "--reset", exit_code=3)
     client.close()
     assert "no decision" in caller(app, "shop:app", "orders", "ada", exit_code=3)
+
+
+def test_a_trio_client_is_run_on_trio(caller):
+    app = fastapi.FastAPI()
+    client = ratelimitly.trio.Client("memory://")
+    limiter = ratelimitly.web.fastapi.Limiter(app, client=client, on_unavailable="deny")
+    app.get("/a", dependencies=[limiter.limit("1/hour")])(lambda: "ok")
+    assert "GET /a 1/hour 0 of 1" in caller(app, "shop:app", "GET /a", "192.0.2.1")
 
 
 def test_fastapi(caller):
