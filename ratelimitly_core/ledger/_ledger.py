@@ -166,12 +166,14 @@ class Ledger:
         """
         limit, tokens = amount
         if bucket := self._buckets.get(key := _bucket_key(limit)):
-            return bucket.spend(tokens, limit.rate_limit, now_ms)
-        if not self._buckets.has_room_for(1, now_ms):
+            spent = bucket.spend(tokens, limit.rate_limit, now_ms)
+        elif self._buckets.has_room_for(1, now_ms):
+            bucket = Bucket(limit.window_size_ms)
+            spent = bucket.spend(tokens, limit.rate_limit, now_ms)
+            self._buckets.add(key, bucket, now_ms)
+        else:
             return "unpaid"
-        bucket = Bucket(limit.window_size_ms)
-        spent = bucket.spend(tokens, limit.rate_limit, now_ms)
-        self._buckets.add(key, bucket, now_ms)
+        self._buckets.note_growth(now_ms)
         return spent
 
     def refund(self, grant: Decision, amount: Amount, *, now_ms: float) -> None:

@@ -42,6 +42,7 @@ class _RoomWaiter:
         guards: Sequence[Guard],
         timeout_ms: float,
         horizon_ms: float,
+        outlasts_outages: bool,
         now_ms: float,
     ) -> None:
         self.ticket = ticket
@@ -56,7 +57,7 @@ class _RoomWaiter:
         self.asked_ms: float | None = None  # while it is asking
         self.rests_until_ms = -inf
         self.had_last_try = False
-        self.outlasts_outages = False
+        self.outlasts_outages = outlasts_outages
         self.own_denial: RateLimitResult | None = None
         self.lines_denial: RateLimitResult | None = None
 
@@ -117,8 +118,9 @@ class WaitingRoom:
         require_number("timeout", timeout_ms, zero_allowed=True)
         costs = _costs_by_bucket(limits)
         self._last_ticket += 1
-        waiter = _RoomWaiter(self._last_ticket, limits, guards, timeout_ms, horizon_ms, now_ms)
-        waiter.outlasts_outages = outlasts_outages
+        waiter = _RoomWaiter(
+            self._last_ticket, limits, guards, timeout_ms, horizon_ms, outlasts_outages, now_ms
+        )
         self._waiters[waiter.ticket] = waiter
         for key, (limit, tokens) in costs.items():
             line = self._lines.get(key) or BucketLine(limit, self._grants)

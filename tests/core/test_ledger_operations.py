@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from ratelimitly_core import Guard, Limit
+from ratelimitly_core import Guard, LatencyGuard, Limit
 from ratelimitly_core.ledger import Ledger
 
 API = Limit("api", "10/second")
@@ -48,7 +48,7 @@ def test_a_request_waits_for_its_slowest_bucket_or_guard(ledger):
 
 @pytest.mark.parametrize(("cost", "repeat_ms"), [(0, 0), (4, 0), (5, 900), (6, 1000)])
 def test_a_grant_knows_when_it_could_be_repeated(ledger, cost, repeat_ms):
-    take(ledger, 1, 100)
+    take(ledger, 2, 100)
     grant = take(ledger, cost, 200)
     assert (grant._repeat_ms(), grant.limits[0].reset_after) == (repeat_ms, 0.9)
 
@@ -189,10 +189,52 @@ def test_only_what_was_live_counts_as_evicted():
 
 
 @pytest.mark.parametrize(("max_grants", "kept"), [(inf, 20), (12, 6), (8, 4)])
-def test_the_oldest_buckets_go_to_keep_within_a_quarter_of_max_grants(max_grants, kept):
+@pytest.mark.parametrize("spends", [False, True])
+def test_the_oldest_buckets_go_to_keep_within_a_quarter_of_max_grants(max_grants, kept, spends):
     ledger, counts = Ledger(100, max_grants=max_grants), []
     for number in range(20):
-        ledger.charge([API.per(number)] * 2, now_ms=number)
+        for limit in [API.per(number)] * 2:
+            if spends:
+                ledger.spend((limit, 1), now_ms=number)
+            else:
+                ledger.charge([limit], now_ms=number)
         counts.append(ledger.bucket_count)
     assert max(counts) <= kept * 1.25
     assert [ledger.used(API.per(19 - age), now_ms=20) for age in range(kept)] == [2] * kept
+
+
+def test_spending_in_a_full_ledger_that_forgets_drops_the_oldest_bucket():
+    ledger = Ledger(1)
+    assert [ledger.spend((each, 1), now_ms=0) for each in (API, OTHER)] == ["charged"] * 2
+    assert (used(ledger, 0), ledger.evictions) == ([0], 1)
+
+
+def test_a_full_ledger_that_refuses_counts_every_new_bucket_and_no_refunded_one():
+    ledger = Ledger(2, when_full="refuse")
+    assert not ledger.take([API.per(name) for name in "abc"], now_ms=0)
+    ledger.refund(ledger.take([API, OTHER], now_ms=0), (API, 1), now_ms=0)
+    assert take(ledger, 10, 0)
+
+
+def test_a_sample_fails_a_guard_until_its_time_is_up_and_a_threshold_of_zero_always_does(ledger):
+    ledger.report([DATABASE.sample(50)] * 2, now_ms=0)
+    assert not ledger.take([], [DATABASE], now_ms=999) and ledger.take([], [DATABASE], now_ms=1000)
+    never = LatencyGuard(DATABASE.latency_tracker_id, 0, 1000, 10, 1)
+    assert not ledger.decide([], [never], now_ms=1000).success
+
+
+def test_beyond_1024_grants_those_of_one_slot_return_together_with_the_last_of_them():
+    ledger, busy = Ledger(1), Limit("busy", "5000/10240ms")  # so a slot is 10 ms
+    ledger.charge([busy] * 1024, now_ms=0)
+    for now_ms in (101, 105, 103, 111, 119):
+        ledger.charge([busy.cost(2)], now_ms=now_ms)
+    in_use = [ledger.used(busy, now_ms=10_240 + each) for each in (-1, 0, 104, 105, 118, 119)]
+    assert in_use == [1034, 10, 10, 4, 4, 0]
+
+
+def test_a_crowd_is_freed_256_buckets_at_a_time_or_as_fast_as_its_room_is_needed():
+    ledger, crowd = Ledger(600, when_full="refuse"), [API.per(number) for number in range(600)]
+    ledger.charge(crowd, now_ms=0)
+    ledger.expire(now_ms=1000)
+    assert len(ledger._buckets._items) == 600 - 256
+    assert ledger.has_room_for([each.per("new") for each in crowd], [], now_ms=1000)

@@ -130,3 +130,18 @@ def test_a_batch_ends_when_it_is_full_or_old():
     assert [grants.enter([THREE], asked_ms=0, now_ms=0) for _ in range(64)] == [0] * 63 + [1]
     grants.catch_up(0)
     assert [grants.enter([], asked_ms=0, now_ms=each) for each in (999, 1000)] == [False, True]
+
+
+def test_a_read_beside_a_cost_hides_nothing_and_a_full_record_keeps_the_newest_bucket():
+    grants, limit = OwnGrants(max_buckets=1), Limit("api", "5/second")
+    for now_ms, name in ((0, "old"), (100, "new")):
+        grants.enter([limit.cost(0), limit.per(name)], asked_ms=now_ms, now_ms=now_ms)
+    returns_ms = [grants.returned_by_ms(limit.per(each), 1, now_ms=500) for each in ("new", "old")]
+    assert returns_ms == [1100, 1500]
+
+
+def test_a_wait_passes_over_tokens_that_the_slowest_reply_may_have_missed():
+    grants, limit = OwnGrants(), Limit("api", "5/second")
+    grants.enter([limit], asked_ms=0, now_ms=0)
+    grants.enter([limit], asked_ms=200, now_ms=300)
+    assert [grants.wait_ms(limit, 1, now_ms=each) for each in (899, 900)] == [101, 400]

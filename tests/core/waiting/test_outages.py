@@ -83,3 +83,9 @@ def test_tokens_that_return_early_wake_the_first_in_their_line(desk):
     assert desk.woken() == firsts[:1] and not desk.asks(firsts[1])
     desk.room.tokens_returned()
     assert desk.woken() == firsts and all(desk.asks(each) for each in firsts)
+
+
+def test_a_waiter_that_gives_up_knows_how_long_its_own_tokens_are_away(desk):
+    desk.try_once((API.cost(10), 10, 0))
+    ticket = desk.at(4000).try_once((API, 10, 1), timeout_ms=0)
+    assert desk.step(ticket).denial.retry_after == 6
