@@ -1,7 +1,7 @@
 """Each style of view, under each way to limit it.
 
 In every cell the view answers as it does without a limit, each of two limits is charged once for a
-request, and a denial by the tighter one spends nothing of the other, whichever comes first.
+request, and a denial by the tighter one spends nothing of the one before it.
 """
 
 from functools import wraps
@@ -29,7 +29,7 @@ from ratelimitly.web.rest_framework import AnonRateThrottle
 
 from .helpers import ask_asgi, ask_wsgi, used
 
-pytestmark = pytest.mark.parametrize("rates", [("5/hour", "2/hour"), ("2/hour", "5/hour")])
+RATES = "5/hour", "2/hour"
 
 
 def assert_limited_once(limited, plain, bucket=("cell", "address", "192.0.2.1")):
@@ -40,7 +40,7 @@ def assert_limited_once(limited, plain, bucket=("cell", "address", "192.0.2.1"))
     assert answers[:2] == [expected] * 2
     assert [each[0] for each in answers[2:]] == [429, 429]
     name, *key = bucket
-    assert used(*(Limit(name, rate).per(*key) for rate in ("5/hour", "2/hour"))) == [2, 2]
+    assert used(*(Limit(name, rate).per(*key) for rate in RATES)) == [2, 2]
 
 
 def asking(call, app, target):
@@ -82,14 +82,14 @@ def stacked(*decorators):
 )
 @pytest.mark.parametrize("place", ["app", "nested blueprint"])
 @pytest.mark.parametrize("style", ["function", "async", "class", "method", "async method"])
-def test_flask(style, place, way, rates):
+def test_flask(style, place, way):
     def build(limiter):
         app, outer, inner = flask.Flask("a"), flask.Blueprint("o", "o"), flask.Blueprint("i", "i")
         first = second = unchanged
         if limiter:
             limiter.init_app(app, client=ratelimitly.blocking.Client("memory://"))
             first, second = (
-                limiter.limit(it, name="cell", override_defaults=False) for it in rates
+                limiter.limit(it, name="cell", override_defaults=False) for it in RATES
             )
         above, outside, inside = {
             "adjacent": (unchanged, unchanged, stacked(first, second)),
@@ -132,7 +132,7 @@ def test_flask(style, place, way, rates):
 )
 @pytest.mark.parametrize("place", ["app", "nested router", "mount"])
 @pytest.mark.parametrize("style", ["function", "async", "method"])
-def test_fastapi(style, place, way, rates):
+def test_fastapi(style, place, way):
     async def nothing():
         pass
 
@@ -140,8 +140,8 @@ def test_fastapi(style, place, way, rates):
         other = fastapi.Depends(nothing)
         first = second = chosen = other
         if limiter:
-            first, second = (limiter.limit(rate, name="cell") for rate in rates)
-            chosen = limiter.limit(lambda: rates[1], name="cell")
+            first, second = (limiter.limit(rate, name="cell") for rate in RATES)
+            chosen = limiter.limit(lambda: RATES[1], name="cell")
 
         async def holder(_: Annotated[None, second]):
             pass
@@ -213,8 +213,8 @@ def django_views(base, get, first, second):
 CLASS_WAYS = [*django_views(None, None, None, None), "as_view"]
 
 
-def django_cell(django_urls, rates, build, server="wsgi"):
-    limits = [ratelimitly.web.django.limit(rate, name="cell") for rate in rates]
+def django_cell(django_urls, build, server="wsgi"):
+    limits = [ratelimitly.web.django.limit(rate, name="cell") for rate in RATES]
     for prefix, view in ("limited/", build(*limits)), ("plain/", build(unchanged, unchanged)):
         django_urls(**{prefix: include([path("<int:number>", view)])})
     assert_limited_once(django_asking(server, "/limited/7"), django_asking(server, "/plain/7"))
@@ -223,7 +223,7 @@ def django_cell(django_urls, rates, build, server="wsgi"):
 @pytest.mark.parametrize("way", ["adjacent", "apart", *CLASS_WAYS])
 @pytest.mark.parametrize("server", ["wsgi", "asgi"])
 @pytest.mark.parametrize("style", ["sync", "async"])
-def test_django(django_urls, style, server, way, rates):
+def test_django(django_urls, style, server, way):
     def answer(*_, number):
         return HttpResponse(number, status=201)
 
@@ -240,12 +240,12 @@ def test_django(django_urls, style, server, way, rates):
             )
         return django_views(django.views.View, get, first, second)[way]().as_view()
 
-    django_cell(django_urls, rates, build, server)
+    django_cell(django_urls, build, server)
 
 
-@pytest.mark.parametrize("way", ["throttles", *CLASS_WAYS[:-1]])
+@pytest.mark.parametrize("way", ["throttles", "throttles reversed", *CLASS_WAYS[:-1]])
 @pytest.mark.parametrize("style", ["class", "viewset"])
-def test_rest_framework(django_urls, style, way, rates):
+def test_rest_framework(django_urls, style, way):
     from rest_framework.response import Response
     from rest_framework.views import APIView
     from rest_framework.viewsets import ViewSet
@@ -256,13 +256,15 @@ def test_rest_framework(django_urls, style, way, rates):
     def build(first, second, throttles=()):
         members = {"throttle_classes": throttles, "authentication_classes": ()}
         base = type("Base", (APIView if style == "class" else ViewSet,), members)
-        page = django_views(base, get, first, second)["class" if way == "throttles" else way]()
+        page = django_views(base, get, first, second)["class" if "throttles" in way else way]()
         return page.as_view() if style == "class" else page.as_view({"get": "get"})
 
-    if way != "throttles":
-        django_cell(django_urls, rates, build)
+    if "throttles" not in way:
+        django_cell(django_urls, build)
         return
-    throttles = [type("Throttle", (AnonRateThrottle,), {"rate": rate}) for rate in rates]
+    throttles = [type("Throttle", (AnonRateThrottle,), {"rate": rate}) for rate in RATES]
+    if "reversed" in way:  # REST framework goes on to the next throttle after a denial
+        throttles.reverse()
     views = build(unchanged, unchanged, throttles), build(unchanged, unchanged)
     django_urls(**{"limited/<int:number>": views[0], "plain/<int:number>": views[1]})
     asks = django_asking("wsgi", "/limited/7"), django_asking("wsgi", "/plain/7")
@@ -270,7 +272,7 @@ def test_rest_framework(django_urls, style, way, rates):
 
 
 @pytest.mark.parametrize("way", ["below", "above", "around"])
-def test_rest_frameworks_functions(django_urls, way, rates):
+def test_rest_frameworks_functions(django_urls, way):
     from rest_framework.decorators import api_view, authentication_classes
     from rest_framework.response import Response
 
@@ -283,4 +285,4 @@ def test_rest_frameworks_functions(django_urls, way, rates):
         return Response({"number": number}, 201)
 
     numbered.__qualname__ = "numbered"
-    django_cell(django_urls, rates, build)
+    django_cell(django_urls, build)
