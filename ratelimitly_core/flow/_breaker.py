@@ -1,9 +1,11 @@
 """The circuit breaker."""
 
 import enum
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from . import _checks
 from ._in_flight import InFlight
@@ -11,6 +13,8 @@ from ._interfaces import ANY_SIZE, RequestInfo, ResultInfo
 from ._notices import notify
 
 _SLICES_PER_WINDOW = 20
+# A busy destination refuses quickly, so a moment's overload would make many round trips.
+_SHORTEST_ROUND_TRIP_MS = 100
 
 
 class State(enum.Enum):
@@ -50,18 +54,25 @@ class _Slice:
 class CircuitBreakerRateLimitingStrategy:
     """Stops all requests for `timeout_ms` once the destination keeps failing.
 
-    It opens when `failure_threshold` messages have failed with no clean batch in between. Given
-    a `failure_rate_threshold`, it also opens when that share of the messages of the last
-    `failure_rate_window_ms` failed, provided that there were `minimum_messages` of them.
+    After the timeout it lets probes of one message through. It closes when enough of them have
+    succeeded, and opens again when one fails. Gates and writers log each move to the `ratelimitly`
+    logger: as a warning when it leaves the closed state, and otherwise as info.
 
-    After the timeout it lets `half_open_max_requests` probes of one message through. It closes
-    when that many have succeeded, and opens again when one fails. A probe that is silent for
-    `probe_timeout_ms` (by default `timeout_ms`) makes way for another.
-
-    `on_transition(old, new, at_ms)` is called from the two `register` methods only, so the move
-    to half-open is reported when the first probe starts, with the time at which it happened.
-    Behind a gate or a writer, it is called just afterwards, outside their locks, and the move
-    is logged: as a warning when it leaves the closed state, and otherwise as info.
+    Args:
+        failure_threshold: How many failures in a row open it.
+        timeout_ms: How long it stays open.
+        half_open_max_requests: How many probes must succeed.
+        counts: What a failure is. With "messages", each failed message is one, and a clean batch
+            resets the count. With "round_trips", a request that delivers nothing is one, and any
+            delivery resets the count. Requests in flight beside it, or that end within 100 ms
+            of it, add no more. Choose that if the destination refuses work when it is busy.
+        on_transition: Called as `on_transition(old, new, at_ms)` from the two `register` methods,
+            so the move to half-open is reported when the first probe starts, with the time at
+            which it happened. Behind a gate or a writer it is called just afterwards.
+        probe_timeout_ms: When a silent probe makes way for another. By default `timeout_ms`.
+        failure_rate_threshold: A share of failed messages that also opens it.
+        failure_rate_window_ms: The time over which that share is taken.
+        minimum_messages: How many messages that time must hold for the share to count.
     """
 
     def __init__(
@@ -70,6 +81,7 @@ class CircuitBreakerRateLimitingStrategy:
         timeout_ms: float,
         half_open_max_requests: int,
         *,
+        counts: Literal["messages", "round_trips"] = "messages",
         on_transition: Callable[[State, State, float], object] | None = None,
         probe_timeout_ms: float | None = None,
         failure_rate_threshold: float | None = None,
@@ -79,6 +91,9 @@ class CircuitBreakerRateLimitingStrategy:
         self._threshold = _checks.integer("failure_threshold", failure_threshold)
         self._timeout_ms = _checks.positive("timeout_ms", timeout_ms)
         self._max_probes = _checks.integer("half_open_max_requests", half_open_max_requests)
+        if counts not in ("messages", "round_trips"):
+            raise ValueError(f"counts must be 'messages' or 'round_trips', not {counts!r}")
+        self._counts_round_trips = counts == "round_trips"
         if on_transition is not None:
             _checks.function("on_transition", on_transition)
         self._on_transition = on_transition
@@ -96,6 +111,7 @@ class CircuitBreakerRateLimitingStrategy:
         self._state = State.CLOSED
         self._half_open_at_ms = 0.0
         self._failures = 0
+        self._last_failure_ms = -math.inf
         self._slices: deque[_Slice] = deque()
         self._probe_starts_ms: list[float] = []
         self._probes_passed = 0
@@ -116,11 +132,11 @@ class CircuitBreakerRateLimitingStrategy:
 
     def register_completed_request(self, result: ResultInfo, now_ms: float) -> None:
         self._half_open_if_due(now_ms)
-        if self._in_flight.finish(result):
-            if self._state is State.HALF_OPEN:
-                self._finish_probe(result, now_ms)
-            elif self._state is State.CLOSED and result.is_sample:
-                self._count(result, now_ms)
+        is_fresh = self._in_flight.finish(result)
+        if self._state is State.HALF_OPEN and is_fresh:
+            self._finish_probe(result, now_ms)
+        elif self._state is State.CLOSED and result.is_sample:
+            self._count(result, is_fresh, now_ms)
         self._announce(result)
 
     def should_block(self, request: RequestInfo, now_ms: float) -> bool:
@@ -159,8 +175,17 @@ class CircuitBreakerRateLimitingStrategy:
         if self._probes_passed == self._max_probes:
             self._move_to(State.CLOSED, now_ms)
 
-    def _count(self, result: ResultInfo, now_ms: float) -> None:
-        self._failures = self._failures + result.failed_messages if result.failed_messages else 0
+    def _count(self, result: ResultInfo, is_fresh: bool, now_ms: float) -> None:
+        failed = result.failed_messages
+        if not self._counts_round_trips:
+            if not is_fresh:
+                return
+            self._failures = self._failures + failed if failed else 0
+        elif failed < result.batch_size:
+            self._failures = 0
+        elif is_fresh and now_ms >= self._last_failure_ms + _SHORTEST_ROUND_TRIP_MS:
+            self._failures, self._last_failure_ms = self._failures + 1, now_ms
+            self._in_flight.mark(now_ms)
         if self._failures >= self._threshold or self._rate_is_too_high(result, now_ms):
             self._move_to(State.OPEN, now_ms)
 

@@ -93,11 +93,12 @@ class MultiTierRateLimitingStrategy:
 class MetricsEnabledRateLimitingStrategy:
     """Decides as `delegate` does, and reports to `metrics`.
 
-    | name                 | kind      | meaning                                             |
-    | `requests_allowed`   | counter   | requests started                                    |
-    | `requests_blocked`   | counter   | requests that had to wait, however often they asked |
-    | `current_batch_size` | gauge     | the delegate's maximum batch                        |
-    | `request_latency`    | histogram | milliseconds from start to completion               |
+    - `requests_allowed`, a counter: requests started.
+    - `requests_blocked`, a counter: requests that had to wait, however often they asked.
+    - `current_batch_size`, a gauge: the delegate's maximum batch.
+    - `request_latency`, a histogram: milliseconds from start to completion.
+
+    Behind a gate or a writer, an exception from `metrics` is only logged.
     """
 
     def __init__(self, delegate: BasicRateLimitingStrategy, metrics: FlowMetrics) -> None:
@@ -160,7 +161,7 @@ def end_wait(strategy: BasicRateLimitingStrategy) -> None:
 _ENVIRONMENTS: dict[str, Callable[[], RateLimitingStrategy]] = {
     "production": lambda: MultiTierRateLimitingStrategy(
         CongestionControlRateLimitingStrategy(100, 50, AIMDScalingStrategy(2000, 5, 0.7)),
-        CircuitBreakerRateLimitingStrategy(20, 60_000, 10),
+        CircuitBreakerRateLimitingStrategy(20, 60_000, 10, counts="round_trips"),
     ),
     "staging": lambda: CongestionControlRateLimitingStrategy(
         50, 25, AIMDScalingStrategy(1000, 10, 0.6)
@@ -175,7 +176,14 @@ _ENVIRONMENTS: dict[str, Callable[[], RateLimitingStrategy]] = {
 def strategy_for_environment(name: str) -> RateLimitingStrategy:
     """A new preset strategy for "production", "staging", "development" or "default".
 
-    Letter case is ignored. Any other name warns, and gets the default.
+    Letter case is ignored. Any other name warns, and gets the default. "development" never blocks.
+    The others are congestion control with AIMD:
+
+    - "production": 100 requests, and a window from 50 up to 2,000 that gains 5 or is multiplied by
+      0.7. A breaker opens for 60 s after 20 round trips without a delivery, and needs 10 probes.
+    - "staging": 50 requests, and a window from 25 up to 1,000 that gains 10 or is multiplied
+      by 0.6.
+    - "default": 50 requests, and a window from 100 up to 1,000 that gains 10 or is halved.
     """
     key = _checks.instance("name", name, str).lower()
     if key not in _ENVIRONMENTS:

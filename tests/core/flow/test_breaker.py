@@ -125,3 +125,34 @@ def test_stays_closed_below_the_failure_rate():
     for index in range(100):
         round_trip(breaker, 1, index, failed=int(index % 3 == 0))
     assert breaker.state(100) is State.CLOSED
+
+
+class TestCountingRoundTrips:
+    @pytest.fixture
+    def breaker(self):
+        return CircuitBreakerRateLimitingStrategy(2, 1000, 1, counts="round_trips")
+
+    def test_requests_that_fail_side_by_side_count_once(self, breaker):
+        for _ in range(5):
+            start(breaker, 10)
+        for now_ms in range(200, 1200, 200):
+            finish(breaker, 10, now_ms, failed=10, started_ms=0)
+        assert breaker.state(1000) is State.CLOSED
+        round_trip(breaker, 1, 1000, failed=1)
+        assert breaker.state(1000) is State.OPEN
+
+    def test_quick_refusals_count_once(self, breaker):
+        for now_ms in range(100):
+            round_trip(breaker, 1, now_ms, failed=1)
+        assert breaker.state(99) is State.CLOSED
+
+    def test_any_delivery_resets_the_count_even_from_an_older_request(self, breaker):
+        start(breaker, 10)
+        round_trip(breaker, 1, 1, failed=1)
+        finish(breaker, 10, 200, failed=9, started_ms=0)
+        round_trip(breaker, 1, 400, failed=1)
+        assert breaker.state(400) is State.CLOSED
+
+    def test_another_choice_is_refused(self):
+        with pytest.raises(ValueError, match="counts must be"):
+            CircuitBreakerRateLimitingStrategy(2, 1000, 1, counts="batches")

@@ -261,10 +261,20 @@ class TestEnvironments:
             start(strategy, 1)
         assert blocks(strategy, 1)
 
-    def test_production_has_a_breaker(self):
+    def test_productions_breaker_opens_after_twenty_round_trips_without_a_delivery(self):
         strategy = flow.strategy_for_environment("production")
-        round_trip(strategy, 20, failed=20)
-        assert ready_at(strategy, 1) == 60_000
+        for now_ms in range(0, 2000, 100):
+            assert not blocks(strategy, 1, now_ms)
+            round_trip(strategy, 20, now_ms, failed=20)
+        assert ready_at(strategy, 1, 1900) == 1900 + 60_000
+
+    @pytest.mark.parametrize("name", flow.built_in_scenarios())
+    def test_only_an_outage_opens_productions_breaker(self, name):
+        tester = flow.RateLimitingStrategyTester(
+            lambda: flow.strategy_for_environment("production"), seed=3
+        )
+        report = tester.run(name)
+        assert any(point.limit == 0 for point in report.timeline) == (name == "outage")
 
     def test_development_is_no_op(self):
         strategy = flow.strategy_for_environment("development")
