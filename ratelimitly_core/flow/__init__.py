@@ -6,6 +6,7 @@ Nothing here reads a clock or does I/O. Time comes in as `now_ms`, from any mono
 
 from ._breaker import BreakerChange as BreakerChange
 from ._breaker import CircuitBreakerRateLimitingStrategy, State
+from ._buffer import BufferedRecord as BufferedRecord
 from ._composition import (
     MetricsEnabledRateLimitingStrategy,
     MultiTierRateLimitingStrategy,
@@ -40,6 +41,9 @@ from ._windows import (
     MovingAverage,
 )
 from ._writer import SinkWriterMachine
+from ._writer_inbox import SinkInbox as SinkInbox
+from ._writer_lines import SinkLines as SinkLines
+from ._writer_lines import SinkWaiter as SinkWaiter
 from ._writer_values import AskQuota as AskQuota
 from ._writer_values import (
     AsyncSinkWriterConfiguration,
@@ -49,6 +53,7 @@ from ._writer_values import (
     SinkError,
     SinkStatistics,
 )
+from ._writer_values import leaves_of as leaves_of
 
 __all__ = [
     "AIMDScalingStrategy",

@@ -7,18 +7,25 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 # Slots are counted in fractions, and integers add up exactly.
 _PARTS_PER_SLOT = 1 << 20
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class BufferedRecord:
-    sequence: int
+    """A record, from `write` on. A writer offers it to its machine, and it is then "taken".
+
+    One that had to wait for room is "invited" when its turn comes. That holds its place in the
+    order until its caller, who may have been cancelled meanwhile, accepts or withdraws.
+    """
+
     record: Any
     size: int
     written_ms: float
+    state: Literal["waiting", "invited", "withdrawn", "accepted", "taken"] = "accepted"
+    sequence: int = 0
     attempts: int = 0
 
 
@@ -61,7 +68,7 @@ class Buffer:
         self.ready_bytes += entry.size
         self.count += 1
 
-    def fitting(self, max_records: int, max_bytes: int) -> int:
+    def fitting(self, max_records: int, max_bytes: float) -> int:
         """How many records from the head make a batch."""
         if self.ready_bytes > max_bytes:
             for count, entry in enumerate(itertools.islice(self.ready, max_records)):

@@ -101,6 +101,11 @@ class GradientRateLimitingStrategy:
 
     The baseline is measured by halving the limit for one round, so that the destination's queue
     empties. That happens now and then, and whenever a cut fails to bring latency down.
+
+    Args:
+        initial_limit: How many messages may be in flight at first. Raise it for a short job.
+        tolerance: The latency to aim for, as a multiple of the idle latency.
+        ceiling: The highest that the limit may go.
     """
 
     def __init__(

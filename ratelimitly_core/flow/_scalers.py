@@ -61,6 +61,8 @@ class TCPLikeScalingStrategy:
 class ExponentialBackoffScalingStrategy:
     """Cuts deeper with each failure in a row, by a jittered divisor of up to 64.
 
+    A success doubles the value, by at most 10 and up to `ceiling`.
+
     `random` returns a float from 0 to 1, as `random.random` does. The default has a fixed seed,
     so pass that function where many processes should not cut alike.
     """

@@ -70,14 +70,20 @@ class Phase:
 class Scenario:
     """A destination whose queue holds `queue_size` messages, and its writers.
 
-    | `server`        | how it works                                                            |
-    | `pipeline`      | serves messages in turn, answers a latency later, refuses the overflow  |
-    | `message-slots` | a message holds a slot for a latency; refuses whole batches, quickly    |
-    | `request-slots` | the same, but any batch takes as much room as one of `max_batch_size`   |
-
-    There are as many slots as give the phase's capacity.
-
     Each writer has its own strategy, and sends failed messages again at once.
+
+    Attributes:
+        name: What reports call it.
+        phases: What happens, in order.
+        queue_size: How many messages may wait at the destination.
+        writers: How many writers share it.
+        max_batch_size: The most messages in a writer's request.
+        max_in_flight_requests: The most requests that a writer has open.
+        request_timeout_ms: When a writer gives up on a request.
+        server: A "pipeline" serves messages in turn, answers a latency later, and refuses the
+            overflow. With "message-slots", a message holds a slot for a latency, and whole batches
+            are refused quickly. "request-slots" is the same, but any batch takes as much room as
+            one of `max_batch_size`. There are as many slots as give the phase's capacity.
     """
 
     name: str
@@ -110,7 +116,26 @@ def built_in_scenarios(*, capacity: float = 2_000, latency_ms: float = 50) -> di
 
     Each lasts 1,200 base latencies, a minute by default. The destination's queue holds as much
     as it serves in one base latency, but for `shallow-queue` and `few-requests`. The writers can
-    send at least four times as much at once.
+    send at least four times as much at once. With the default latency, these have a pipeline:
+
+    - `steady`: nothing happens.
+    - `capacity-step`: the capacity falls to a quarter for 20 s.
+    - `outage`: everything is refused for 10 s.
+    - `hung-requests`: for 20 s, one request in ten gets no answer and times out after 1 s.
+    - `random-loss`: 1% of messages fail, whatever the load.
+    - `latency-doubling`: the base latency doubles, at the same capacity.
+    - `idle-then-burst`: 40 s at 2% of the capacity, then all that the writer can send.
+    - `several-writers`: four writers share the destination.
+
+    These have slots, and refuse whole batches:
+
+    - `whole-batches`: nothing else happens.
+    - `shallow-queue`: the queue is a tenth as long.
+    - `steady-hangs`: one request in 20 gets no answer and times out after 1 s.
+    - `random-errors`: one request in 20 fails whole, whatever the load.
+    - `noisy-latency`: service times vary by 60% either way.
+    - `long-tail`: service times are log-normal, with the 99th percentile at ten times the median.
+    - `few-requests`: the server works on five requests of any size, and queues one.
     """
     _checks.positive("capacity", capacity)
     _checks.positive("latency_ms", latency_ms)

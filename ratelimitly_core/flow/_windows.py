@@ -68,8 +68,12 @@ class _ScaledWindow:
 class CongestionControlRateLimitingStrategy(_ScaledWindow):
     """Flink's strategy: a failed message shrinks the window, and a clean batch widens it.
 
-    One overload usually fails every request in flight, and each failure cuts again. With
-    `one_decrease_per_round_trip`, requests that began before the last cut don't.
+    Args:
+        max_in_flight_requests: The most requests that may be open, whatever the window.
+        initial_max_in_flight_messages: The first window, or the scaler's ceiling if that is lower.
+        scaling_strategy: What moves the window, such as an `AIMDScalingStrategy`.
+        one_decrease_per_round_trip: One overload usually fails every request in flight, and each
+            failure cuts again. With this, requests that began before the last cut don't.
     """
 
     def __init__(
@@ -98,8 +102,10 @@ class CongestionControlRateLimitingStrategy(_ScaledWindow):
 class AdaptiveRateLimitingStrategy(_ScaledWindow):
     """Scales by the mean success rate and latency of the last `window_size` requests.
 
-    After `stall_ms` with requests in flight and nothing delivered, the limit is multiplied by
-    `stall_factor`.
+    It scales up above `scale_up_success_rate` and under `scale_up_latency_ms`, and down below
+    `scale_down_success_rate` or over `scale_down_latency_ms`. After `stall_ms` with requests in
+    flight and nothing delivered, the limit is multiplied by `stall_factor`. The first three
+    arguments are those of `CongestionControlRateLimitingStrategy`.
     """
 
     def __init__(

@@ -23,9 +23,12 @@ from ._writer_values import (
     SendBatch,
     SinkError,
     SinkStatistics,
+    leaves_of,
 )
 
 T = TypeVar("T")
+
+_DEFAULT_BUFFER = 10_000
 
 
 @dataclass(slots=True)
@@ -75,6 +78,11 @@ class SinkWriterMachine(Generic[T]):
         self._on_undelivered = on_undelivered
         self._notices: list[Notice] = []
         self._needs_grants = quota_records is not None
+        self._max_buffered = config.max_buffered_requests or max(
+            _DEFAULT_BUFFER, 2 * config.max_batch_size
+        )
+        self._max_bytes = config.max_batch_size_in_bytes or math.inf
+        self._max_record_bytes = config.max_record_size_in_bytes or config.max_batch_size_in_bytes
         self._max_records = config.max_batch_size
         if quota_records is not None:
             _checks.integer("quota_records", quota_records)
@@ -115,7 +123,19 @@ class SinkWriterMachine(Generic[T]):
         """How many more records `write` would accept now."""
         if self._error is not None:
             return 0
-        return max(0, self._config.max_buffered_requests - self._buffered())
+        return max(0, self._max_buffered - self._buffered())
+
+    @property
+    def due_after(self) -> tuple[float, float]:
+        """How many more records, or else bytes, make `events` due. Either may be infinite."""
+        buffer = self._buffer
+        return self._wake_records - len(buffer.ready), self._wake_bytes - buffer.ready_bytes
+
+    @property
+    def owes_hand_back(self) -> bool:
+        """Whether a call of `on_undelivered` is due or under way."""
+        left_by_stop = self._error is not None and bool(self._buffer.count or self._batches)
+        return self._on_undelivered is not None and (bool(self._hand_backs) or left_by_stop)
 
     @property
     def deadline_ms(self) -> float | None:
@@ -131,6 +151,8 @@ class SinkWriterMachine(Generic[T]):
 
     def measure(self, record: T) -> int:
         """The record's size, if it is one that may be written. This changes nothing."""
+        if self._max_record_bytes is None:
+            return 0
         try:
             size = self._size_of(record)
         except TypeError:
@@ -142,10 +164,11 @@ class SinkWriterMachine(Generic[T]):
             ) from None
         if type(size) is not int or size < 0:
             _checks.integer("the result of size_of", size, 0)
-        if size > self._config.max_record_size_in_bytes:
+        if size > self._max_record_bytes:
+            kind = "record" if self._config.max_record_size_in_bytes else "batch"
             raise ValueError(
-                f"the record's size, {size}, is above max_record_size_in_bytes "
-                f"({self._config.max_record_size_in_bytes}): split it, or raise that limit"
+                f"the record's size, {size}, is above max_{kind}_size_in_bytes "
+                f"({self._max_record_bytes}): split it, or raise that limit"
             )
         return size
 
@@ -154,14 +177,16 @@ class SinkWriterMachine(Generic[T]):
 
         It needs no room. After a stop, the record joins the undelivered ones.
         """
-        sequence = self._written
+        self._take(BufferedRecord(record, size, now_ms))
+        return self._error is not None or min(self.due_after) <= 0
+
+    def _take(self, entry: BufferedRecord) -> None:
+        entry.sequence = self._written
         self._written += 1
-        buffer = self._buffer
-        buffer.append(BufferedRecord(sequence, record, size, now_ms))
+        self._buffer.append(entry)
+        entry.state = "taken"
         if self._error is not None:
-            self._error.undelivered_records.append(record)
-            return True
-        return len(buffer.ready) >= self._wake_records or buffer.ready_bytes >= self._wake_bytes
+            self._error.undelivered_records.append(entry.record)
 
     def restore(self, records: Iterable[T], *, now_ms: float) -> None:
         """Buffer all the records of a snapshot, with or without room, or none if one is bad."""
@@ -190,12 +215,14 @@ class SinkWriterMachine(Generic[T]):
         if batch_id not in self._batches:
             return
         retry: object = [entry.record for entry in self._batches[batch_id].entries]
-        if isinstance(error, RetryLater):
-            retry = retry if error.records is None else error.records
-            if error.retry_after:
-                self._pause_until(now_ms + 1000 * error.retry_after)
-        elif not isinstance(error, self._config.retry_on):
-            self.stop(f"send raised {_describe(error)}", cause=error, now_ms=now_ms)
+        if isinstance(error, RetryLater) and error.records is not None:
+            retry = error.records
+        retry_on = self._config.retry_on
+        for each in leaves_of(error):
+            if isinstance(each, RetryLater):
+                self._pause_until(now_ms + 1000 * (each.retry_after or 0))
+            elif not (isinstance(each, retry_on) or isinstance(error, retry_on)):
+                self.stop(f"send raised {_describe(each)}", cause=error, now_ms=now_ms)
         self._finish(batch_id, retry, error, now_ms)
 
     def grant(self) -> None:
@@ -296,6 +323,7 @@ class SinkWriterMachine(Generic[T]):
         return [entry.record for entry in self._entries()]
 
     def statistics(self) -> SinkStatistics:
+        """The counts at this moment."""
         return SinkStatistics(
             buffered=self._buffered(),
             in_flight=sum(len(batch.entries) for batch in self._batches.values()),
@@ -359,16 +387,16 @@ class SinkWriterMachine(Generic[T]):
         if not (
             quota
             or len(buffer.ready) >= limit
-            or buffer.ready_bytes >= config.max_batch_size_in_bytes
+            or buffer.ready_bytes >= self._max_bytes
             or now_ms >= due_ms
             or head.attempts
             or head.sequence < self._flush_mark
         ):
             self._wake_ms, self._wake_records = due_ms, limit
-            self._wake_bytes = config.max_batch_size_in_bytes
+            self._wake_bytes = self._max_bytes
             return 0
 
-        request = self._request(buffer.fitting(limit, config.max_batch_size_in_bytes))
+        request = self._request(buffer.fitting(limit, self._max_bytes))
         if strategy.should_block(request, now_ms):
             self._wake_ms = wake_time(strategy, request, len(self._batches), now_ms)
             return 0

@@ -1,7 +1,7 @@
 """The sink writer's configuration, errors and events."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,24 +15,43 @@ _LONGEST_RETRY_AFTER = 86_400
 
 @dataclass(frozen=True, slots=True)
 class AsyncSinkWriterConfiguration:
-    """How a sink writer batches, paces and retries.
+    """How a sink writer batches, paces and retries. Every setting has a default.
 
-    Without a `rate_limiting_strategy`, each writer gets congestion control that starts at one
-    batch and grows to `max_in_flight_requests` batches. A strategy has state, so a configuration
-    that names one can serve only one writer at a time.
+    A batch is ready when it is full by count or by bytes, when its oldest record has waited
+    `max_time_in_buffer_ms`, on a flush, and when a retry is due. It goes when the strategy allows.
 
-    A record is sent up to `max_attempts` times. The wait between attempts doubles from
-    `retry_backoff_ms` to `max_retry_backoff_ms`, less up to half for jitter. An exception of a
-    type in `retry_on` retries its whole batch, as does a request that takes
-    `request_timeout_ms`, unless `fail_on_timeout` makes that fatal.
+    Attributes:
+        max_batch_size: The most records in a batch.
+        max_batch_size_in_bytes: The most bytes in a batch. With no limit on bytes, which is the
+            default, records are not measured and may be any objects.
+        max_in_flight_requests: How many calls of `send` may run at once, whatever the strategy.
+            With 1, records keep their order.
+        max_buffered_requests: How many records, despite the name, may wait to be sent before
+            `write` waits too. By default 10,000, or two batches if that is more.
+        max_time_in_buffer_ms: How long a record waits for its batch to fill.
+        max_record_size_in_bytes: `write` refuses a larger record. By default, whatever fits in
+            a batch is accepted.
+        rate_limiting_strategy: What paces the batches. By default each writer gets AIMD congestion
+            control, from one batch to `max_in_flight_requests` batches. A strategy has state, so
+            a configuration that names one can serve only one writer at a time.
+        request_timeout_ms: How long a `send` may take before it is cancelled and retried.
+        fail_on_timeout: Whether such a timeout stops the writer instead.
+        max_attempts: How often a record may be sent. Every retry counts, `RetryLater` included.
+        retry_backoff_ms: The wait before the first retry. It doubles with each further one, and
+            jitter takes off up to half.
+        max_retry_backoff_ms: The longest such wait.
+        retry_on: Exception types that retry the whole batch, such as `(OSError,)`. So does an
+            exception group that holds nothing but these and `RetryLater`.
+        close_timeout_ms: How long the writer goes on delivering after an exception or a
+            cancellation has ended its block, or when the program exits with it open.
     """
 
-    max_batch_size: int
-    max_batch_size_in_bytes: int
-    max_in_flight_requests: int
-    max_buffered_requests: int
-    max_time_in_buffer_ms: float
-    max_record_size_in_bytes: int
+    max_batch_size: int = 500
+    max_batch_size_in_bytes: int | None = None
+    max_in_flight_requests: int = 1
+    max_buffered_requests: int | None = None
+    max_time_in_buffer_ms: float = 200
+    max_record_size_in_bytes: int | None = None
     rate_limiting_strategy: BasicRateLimitingStrategy | None = None
     _: KW_ONLY
     request_timeout_ms: float = 30_000
@@ -41,17 +60,19 @@ class AsyncSinkWriterConfiguration:
     retry_backoff_ms: float = 100
     max_retry_backoff_ms: float = 10_000
     retry_on: tuple[type[Exception], ...] = ()
+    close_timeout_ms: float = 5_000
 
     def __post_init__(self) -> None:
+        for name in ("max_batch_size", "max_in_flight_requests", "max_attempts"):
+            _checks.integer(name, getattr(self, name))
         for name in (
-            "max_batch_size",
             "max_batch_size_in_bytes",
-            "max_in_flight_requests",
             "max_buffered_requests",
             "max_record_size_in_bytes",
-            "max_attempts",
         ):
-            _checks.integer(name, getattr(self, name))
+            if getattr(self, name) is not None:
+                _checks.integer(name, getattr(self, name))
+        _checks.not_negative("close_timeout_ms", self.close_timeout_ms)
         for name in (
             "max_time_in_buffer_ms",
             "request_timeout_ms",
@@ -63,8 +84,9 @@ class AsyncSinkWriterConfiguration:
             ("max_record_size_in_bytes", "max_batch_size_in_bytes"),
             ("retry_backoff_ms", "max_retry_backoff_ms"),
         ):
-            _checks.in_order(low, getattr(self, low), high, getattr(self, high))
-        if self.max_buffered_requests <= self.max_batch_size:
+            if getattr(self, low) and getattr(self, high):
+                _checks.in_order(low, getattr(self, low), high, getattr(self, high))
+        if self.max_buffered_requests and self.max_buffered_requests <= self.max_batch_size:
             raise ValueError(
                 f"max_buffered_requests ({self.max_buffered_requests}) must be above "
                 f"max_batch_size ({self.max_batch_size})"
@@ -81,8 +103,9 @@ class AsyncSinkWriterConfiguration:
 class SinkError(Exception):
     """The writer gave up. `__cause__` is the exception behind that, if there was one.
 
-    `undelivered_records` holds, in the order written, every record that is not known to have
-    arrived and has not gone to `on_undelivered`.
+    Attributes:
+        undelivered_records: In the order written, every record that is not known to have arrived
+            and has not gone to `on_undelivered`.
     """
 
     def __init__(self, message: str, undelivered_records: Iterable[Any] = ()) -> None:
@@ -93,12 +116,18 @@ class SinkError(Exception):
 class RetryLater(Exception):
     """Raise this from `send` to retry `records`, by default the whole batch.
 
-    The retry uses up an attempt. With `retry_after`, the writer sends nothing at all for that
-    long, up to a day. It is seconds, or whatever a `Retry-After` header held: text that can't be
-    read, or a time in the past, leaves only the usual back-off.
+    The retry uses up an attempt. Inside an exception group it always retries the whole batch,
+    because the group's other tasks were cancelled.
 
-    Text that is no number is kept as `retry_date`, since only a clock can turn an HTTP date into
-    seconds. The writers of `ratelimitly.sink` do that, and set `retry_after`.
+    Args:
+        records: Those records of the batch that failed.
+        retry_after: How long the writer sends nothing at all, up to a day. It is seconds, or
+            whatever a `Retry-After` header held. Text that can't be read, or a time in the past,
+            leaves only the usual back-off.
+
+    Attributes:
+        retry_date: Text that is no number, since only a clock can turn an HTTP date into seconds.
+            The writers of `ratelimitly.sink` do that, and a bare `SinkWriterMachine` ignores it.
     """
 
     def __init__(
@@ -137,9 +166,27 @@ class RetryLater(Exception):
             self._retry_after = min(max(0, seconds), _LONGEST_RETRY_AFTER)
 
 
+def leaves_of(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions inside a group, at any depth, or else `error` itself."""
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from leaves_of(each)
+    else:
+        yield error
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SinkStatistics:
-    """A writer's counts. `buffered` includes records that wait to be retried."""
+    """A writer's counts.
+
+    Attributes:
+        buffered: Records that wait to be sent, retried or handed back.
+        in_flight: Records in calls of `send` that have not ended.
+        in_flight_requests: Those calls.
+        delivered: Records that have arrived so far.
+        retried: Retries so far, counted for each record.
+        handed_back: Records that `on_undelivered` has taken so far.
+    """
 
     buffered: int
     in_flight: int

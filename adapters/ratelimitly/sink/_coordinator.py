@@ -1,24 +1,22 @@
 """The one owner of a writer's state machine.
 
-A writer has no lock. Callers put records in the inbox and everything else in a queue of commands,
-each with one atomic operation, and the coordinator works through both in steps. So an interrupt
-or a finalizer in a caller can't leave the machine half changed or anything held.
+A writer has no lock. Callers append to the inbox, which is atomic, and the coordinator works
+through it in steps. So an interrupt or a finalizer in a caller can't leave anything half changed.
+An exception that cuts a step short stops the writer, which then hands its records back.
 
-On threads and gevent, the coordinator has a thread or greenlet of its own, and gives listeners, log
-lines and `on_undelivered` to other ones, so that they can't hold it up. On an event loop, whoever
-posts a command takes the step, and makes those calls once it is over.
+On threads and gevent, the coordinator has a thread or greenlet of its own, and gives listeners and
+log lines to another one, so that they can't hold it up. On an event loop, whoever posts a command
+takes the step, and makes those calls once it is over.
 """
 
-import inspect
 import math
-from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ratelimitly_core import Decision
 from ratelimitly_core.flow import (
@@ -27,21 +25,18 @@ from ratelimitly_core.flow import (
     RetryLater,
     SendBatch,
     SinkError,
+    SinkInbox,
+    SinkLines,
+    SinkWaiter,
     SinkWriterMachine,
 )
 from ratelimitly_core.steps import Signal
 
 from .._log import logger
 from .._notices import run_notices
-from .._runtimes.base import LONGEST_WAIT_SECONDS, AsyncRuntime, Callback
-from ._answers import listed, read_retry
-from ._inbox import Inbox
-
-T = TypeVar("T")
-# Is given a call's result and its exception.
-Done = Callable[[Any, BaseException | None], None]
-# Runs a call, awaiting it if need be.
-RunJob = Callable[[Callable[[], Any], Done], Any]
+from .._runtimes.base import LONGEST_WAIT_SECONDS, AsyncRuntime, Callback, do_nothing
+from .._runtimes.threads import ThreadRuntime
+from ._jobs import Done, call_send, read_answer, run_job, run_job_async
 
 # Some loops round timers to a millisecond, and would spin on anything shorter.
 _MIN_SLEEP = 0.001
@@ -54,287 +49,212 @@ _current: ContextVar[object] = ContextVar("ratelimitly_sink_coordinator", defaul
 _handing_back: ContextVar[object] = ContextVar("ratelimitly_sink_hand_back", default=None)
 
 
-@dataclass(slots=True, eq=False)
-class Waiter:
-    """A caller's wait. It puts a new event here before each look at `is_done`."""
-
-    event: Signal | None = None
-    is_done: bool = False
-
-    def wake(self) -> None:
-        if self.event is not None:
-            self.event.set()
-
-    def finish(self) -> None:
-        self.is_done = True
-        self.wake()
-
-
-class Coordinator(Generic[T]):
+class Coordinator:
     def __init__(
         self,
-        machine: SinkWriterMachine[T],
-        send: Callable[[list[T]], Any],
+        machine: SinkWriterMachine[Any],
+        send: Callable[[list[Any]], Any],
         quota: tuple[Callable[..., Any], QuotaPolicy] | None,
         runtime: Any,
-        run: RunJob,
     ) -> None:
         self._machine = machine
         self._send = send
         self._quota = quota
         self._runtime = runtime
-        self._run = run
         self._is_async = isinstance(runtime, AsyncRuntime)
         # Jobs must not inherit the context of whichever caller happened to fill a batch.
         self._context = copy_context()
 
-        # Shared with callers.
-        self.inbox: Inbox[T] = Inbox(self._wake)
+        self.inbox = SinkInbox(machine)
+        # A thread can't be cancelled, and its signal handler mustn't wait behind its invitation.
+        self.lines = SinkLines(machine, self.inbox, invites=not isinstance(runtime, ThreadRuntime))
         self.failure: SinkError | None = None  # set once `on_undelivered` has had its turn
-        self.has_ended = False
-        self.sleepers: set[Waiter] = set()  # woken when either of those two changes
-        self._commands: deque[Callable[[], object]] = deque()
-        self._notices: deque[Callable[[], object]] = deque(maxlen=_MAX_NOTICES)
+        self.hand_back: Callback | None = None  # the call of `on_undelivered` that is under way
+        self.has_ended = self.program_is_exiting = False
 
         self._is_stepping = self._is_notifying = self._is_closed = False
-        self._hand_back: Callable[[], object] | None = None
-        self._hand_back_has_started = False
-        self._cancel: dict[int, Callable[[], object]] = {}
-        self._writers: OrderedDict[Waiter, None] = OrderedDict()
-        self._flushes: dict[Waiter, int] = {}
+        self._notices: deque[Callback] = deque(maxlen=_MAX_NOTICES)
+        self._after_step: deque[Callback] = deque()
+        self._cancel: dict[int, Callback] = {}
         self._alarm: Signal | None = None
-        self._alarm_ms = -math.inf
+        self._sounded: Signal | None = None
+        self._timer_ms = math.inf
 
     # For callers, on any thread.
 
-    def post(self, command: Callable[[], object]) -> None:
+    def start(self) -> None:
+        if self._is_async:
+            self._runtime.protect(Coordinator._step)
+        else:
+            self._spawn(self._keep_time)
+        # It shows at once a runtime that can't spawn, and leaves a thread for the program's exit.
+        self._start_request(do_nothing, do_nothing)
+
+    def post(self, command: Callback) -> None:
         """Have `command` run in a step, after the records written so far were taken."""
         if not self.has_ended:
-            self._commands.append(command)
-            self._wake()
+            self.inbox.items.append(command)
+            self.wake()
 
-    def offer(self, record: T, size: int) -> bool:
-        now_ms = self._runtime.now_ms()
-        if not self._is_async or self._is_stepping or self.inbox or not self.inbox.is_open:
-            return self.inbox.offer([(record, size)], now_ms)
-        if self._machine.add(record, size, now_ms=now_ms):  # most records need no step
-            self._step()
-        return True
+    def after_step(self, command: Callback) -> None:
+        """As `post`, but once the step has started what it can and has served its waiters."""
+        self.post(partial(self._after_step.append, command))
 
-    def watch_room(self, waiter: Waiter) -> None:
-        self.post(lambda: self._writers.setdefault(waiter))
+    def wake(self) -> None:
+        if self._is_async:
+            if not self._is_stepping:
+                self._step()
+        elif (alarm := self._alarm) is not None and alarm is not self._sounded:
+            alarm.set()
+            self._sounded = alarm
 
-    def watch_flush(self, waiter: Waiter) -> None:
-        self.post(lambda: self._flushes.setdefault(waiter, self._machine.flush()))
+    def drain(self, waiter: SinkWaiter) -> None:
+        """Accept no more records, and serve `waiter` when none is left."""
 
-    def forget(self, waiter: Waiter) -> None:
-        """The step that this causes also passes on a turn that a writer was given."""
-        self.post(lambda: (self._writers.pop(waiter, None), self._flushes.pop(waiter, None)))
+        def command() -> None:
+            self.inbox.shut()
+            self.inbox.items.append(partial(self.lines.join_flushes, waiter))
 
-    def after_notices(self, call: Callable[[], object]) -> None:
-        self.post(lambda: self._notices.append(call))
+        self.post(command)
 
-    def close(self, error: BaseException | None) -> None:
-        """Stop, hand back what is left, and then end."""
+    def close(self, error: BaseException | None, waiter: SinkWaiter) -> None:
+        """Stop, hand back what is left, finish `waiter`, and end."""
         self._is_closed = True
         self.post(partial(self._stop, error))
+        self.drain(waiter)
+
+    def after_notices(self, call: Callback) -> None:
+        self.after_step(lambda: self._notices.append(call) if self.owes_notices else call())
 
     @property
     def owes_notices(self) -> bool:
         return bool(self._notices) or self._is_notifying
 
-    def is_current(self) -> bool:
-        """Whether the caller is a finalizer or a strategy inside `run`, and so must not wait."""
-        return _current.get() == (self, get_ident())
+    def caller_can_wait(self) -> bool:
+        """Not if it is a finalizer or a strategy inside a step, or is the loop itself."""
+        return self._is_async or (
+            _current.get() != (self, get_ident()) and self._runtime.can_wait()
+        )
 
-    def is_handing_back_here(self) -> bool:
-        return _handing_back.get() == (self._hand_back, get_ident())
+    def caller_is_handing_back(self) -> bool:
+        return _handing_back.get() == (self.hand_back, get_ident())
 
-    # For the runtime.
-
-    def start(self) -> None:
-        if self._is_async:
-            self._on_timer()
-        else:
-            self._runtime.on_job_end = self._on_job_end
-            self._own_job = partial(self._context.copy().run, self._keep_time)
-            self._runtime.spawn(self._own_job)
-
-    def _on_job_end(self, job: Callback, error: BaseException | None) -> None:
-        if error is not None:
-            self.give_up(error)
-        if job is self._own_job and not self.has_ended:
-            self.start()
+    # Steps.
 
     def _keep_time(self) -> None:
         """The job of the coordinator's own thread or greenlet."""
         _current.set((self, get_ident()))
-        while not self.has_ended:
-            # The alarm comes first, so that whatever is posted during the step sets it.
-            alarm = self._alarm = self._runtime.new_signal()
-            seconds = self._step_on_time()
+        try:
+            while not self.has_ended:
+                # The alarm comes first, so that whatever is posted during the step sets it.
+                alarm = self._alarm = self._runtime.new_signal()
+                self._step()
+                if not self.has_ended:
+                    self._runtime.wait(alarm, self._seconds_to_sleep())
+        except BaseException:  # gevent passes an interrupt on once it has ended this greenlet
             if not self.has_ended:
-                self._runtime.wait(alarm, seconds if seconds < math.inf else None)
+                self._spawn(self._keep_time)
+            raise
         self._runtime.close()
 
-    def _on_timer(self) -> None:
-        seconds = self._step_on_time()
-        if self.has_ended:
-            seconds = math.inf
-        elif self._commands or self.inbox:  # posted during the step
-            seconds = 0
-        self._set_timer(seconds)
-
-    def _step_on_time(self) -> float:
-        """Take a step, and return the seconds until the next."""
-        self._alarm_ms = -math.inf
-        self._step()
+    def _seconds_to_sleep(self) -> float | None:
         deadline_ms = self._machine.deadline_ms
         if deadline_ms is None:
-            self._alarm_ms = math.inf
-            return math.inf
-        self._alarm_ms = deadline_ms
+            return None
         seconds: float = (deadline_ms - self._runtime.now_ms()) / 1000
         return min(max(_MIN_SLEEP, seconds), LONGEST_WAIT_SECONDS)
 
-    # Steps.
-
-    def _wake(self) -> None:
-        if self._is_async and not self._is_stepping:
-            self._step()
-        else:
-            self._sound_alarm()
-
-    def _sound_alarm(self) -> None:
-        if self._is_async:
-            self._set_timer(0)
-        elif self._alarm is not None:
-            self._alarm.set()
-
-    def _set_timer(self, seconds: float) -> None:
+    def _set_timer(self, seconds: float | None) -> None:
         """A timer and not a task: programs often cancel all other tasks, and then drain."""
-        at_ms = self._runtime.now_ms() + seconds * 1000
-        self._runtime.set_timer(at_ms, partial(self._context.copy().run, self._on_timer))
+        at_ms = math.inf if seconds is None else self._runtime.now_ms() + seconds * 1000
+        # A deadline that moved later needs nothing: the timer wakes early and looks again.
+        if at_ms < self._timer_ms - 1000 * _MIN_SLEEP or self.has_ended:
+            self._timer_ms = at_ms
+            self._runtime.set_timer(at_ms, partial(self._context.copy().run, self._on_timer))
+
+    def _on_timer(self) -> None:
+        self._timer_ms = math.inf
+        self._step()
 
     def _step(self) -> None:
-        if self.has_ended:
-            return
         try:
             self._is_stepping = True
             self._advance()
-            self._is_stepping = False
-            self._start_callbacks()
+            while self.inbox.has_work:
+                self._advance()
         except BaseException as error:
-            self._is_stepping = False
-            self.give_up(error)
+            self.inbox.items.appendleft(partial(self._stop, error))
+            if self._is_async:
+                self._set_timer(0)
             raise
-
-    def give_up(self, error: BaseException) -> None:
-        """An interrupt has cut a step or a job short, so nothing may wait for the rest of it."""
-
-        def command() -> None:
-            self._stop(error)
-            self._hand_back, self._is_notifying = None, False
-            with suppress(RuntimeError):  # none was under way
-                self._machine.finish_hand_back(error, now_ms=self._runtime.now_ms())
-
-        self._commands.appendleft(command)
-        self._sound_alarm()
-        self._wake_sleepers()
+        finally:
+            self._is_stepping = False
+        if self._is_async:
+            self._set_timer(self._seconds_to_sleep())
+        self._start_callbacks()
 
     def _advance(self) -> None:
         machine = self._machine
-        commands = len(self._commands)  # counted first: each must see the records written before it
-        self._take_records()
-        for _ in range(commands):
-            self._commands.popleft()()
+        self.inbox.work_through()
         try:
             self._act()
         except RuntimeError as error:
             reason = f"could not start a request: {error}"
             machine.stop(reason, cause=error, now_ms=self._runtime.now_ms())
             self._act()
-        if machine.error is not None:
-            self.inbox.is_open = False
-            self._take_records()
         self._notices.extend(machine.take_notices())
-        if self._hand_back is None:
-            self._hand_back, self._hand_back_has_started = machine.take_hand_back(), False
         if machine.error is None:
-            self._wake_waiters()
-        elif self._hand_back is None:
-            self._publish(machine.error)
-        deadline_ms = machine.deadline_ms
-        # A deadline that moved later needs nothing: the timer wakes early and looks again.
-        if self.has_ended or (deadline_ms is not None and deadline_ms < self._alarm_ms):
-            self._sound_alarm()
+            self.lines.serve()
+        else:
+            self._wind_up()
+        while self._after_step:
+            self._after_step.popleft()()
 
-    def _publish(self, failure: SinkError) -> None:
-        has_ended = self._is_closed and not self.owes_notices
-        if self.failure is None or has_ended:
-            self.failure, self.has_ended = failure, has_ended
-            self._wake_sleepers()
-
-    def _wake_sleepers(self) -> None:
-        for waiter in self.sleepers.copy():
-            waiter.wake()
-
-    def _take_records(self) -> None:
-        for record, size, written_ms in self.inbox.take():
-            self._machine.add(record, size, now_ms=written_ms)
+    def _wind_up(self) -> None:
+        self.inbox.shut()
+        if self.inbox.is_sealed and not self._machine.owes_hand_back:
+            self.failure = self._machine.error
+            self.lines.dismiss()
+            if self._is_closed and not self.owes_notices:
+                self.has_ended = True  # the step still takes whatever was posted before this
 
     def _stop(self, error: BaseException | None) -> None:
-        reason = f"the writer {why_it_stopped(error)}"
-        self._machine.stop(reason, cause=error, now_ms=self._runtime.now_ms())
+        why = "is closed" if error is None else f"was interrupted by {type(error).__name__}"
+        self._machine.stop(f"the writer {why}", cause=error, now_ms=self._runtime.now_ms())
 
     def _act(self) -> None:
         for event in self._machine.events(now_ms=self._runtime.now_ms()):
             if isinstance(event, SendBatch):
-                call = partial(self._call_send, event.records)
+                send = partial(call_send, self._send, event.records, is_async=self._is_async)
                 sent = partial(self._sent, event.batch_id, len(event.records))
-                self._cancel[event.batch_id] = self._spawn(call, sent)
+                self._cancel[event.batch_id] = self._start_request(send, sent)
             elif isinstance(event, AskQuota):
                 assert self._quota is not None
                 check, policy = self._quota
                 ask = partial(check, policy.charge_for(event.records))
-                decided = partial(self._decided, policy, event.records)
-                self._spawn(ask, decided)
-            elif cancel := self._cancel.pop(event.batch_id, None):
-                cancel()
+                self._start_request(ask, partial(self._decided, policy, event.records))
+            else:
+                self._cancel.pop(event.batch_id, do_nothing)()
 
-    def _spawn(self, call: Callable[[], Any], done: Done) -> Callable[[], object]:
-        return self._spawn_job(partial(self._run, call, done))
+    # Jobs. They run the user's code, and post what came of it.
 
-    def _spawn_job(self, job: Callable[[], Any]) -> Callback:
+    def _spawn(self, job: Callable[[], Any]) -> Callback:
         in_context = self._context.copy().run
         spawn: Callable[[Any], Callback] = self._runtime.spawn
         # A task takes its context from where it is made.
         return in_context(spawn, job) if self._is_async else spawn(partial(in_context, job))
 
-    def _wake_waiters(self) -> None:
-        # Only as many as there is room for, or each batch would wake every waiting writer.
-        turns = self._machine.room if self.inbox.is_open else len(self._writers)
-        for _ in range(min(turns, len(self._writers))):
-            self._writers.popitem(last=False)[0].finish()
-        for waiter, mark in self._flushes.copy().items():
-            if self._machine.is_flushed(mark):
-                waiter.finish()
-                del self._flushes[waiter]
-
-    # Jobs. They run the user's code, and post what came of it.
-
-    def _call_send(self, records: list[T]) -> Any:
-        size = len(records)
-        # A generator does its sending as it is read: here, under the timeout.
-        return listed(self._send(records), size)
-
-    def _sent(self, batch_id: int, size: int, retry: Any, error: BaseException | None) -> None:
+    def _start_request(self, call: Callable[[], Any], done: Done) -> Callback:
         try:
-            retry = listed(retry, size)
-            if isinstance(error, RetryLater):
-                read_retry(error, size)
-        except Exception as second:
-            error = second
+            return self._spawn(partial(run_job_async if self._is_async else run_job, call, done))
+        except RuntimeError:
+            if not self.program_is_exiting:
+                raise
+        done(None, RetryLater())  # Python 3.12.0 to 3.12.2 start no thread by then
+        return do_nothing
+
+    def _sent(self, batch_id: int, size: int, answer: Any, error: BaseException | None) -> None:
+        retry, error = read_answer(answer, error, size)
 
         def command() -> None:
             self._cancel.pop(batch_id, None)
@@ -352,28 +272,34 @@ class Coordinator(Generic[T]):
             now_ms = self._runtime.now_ms()
             if error is None:
                 policy.decided(self._machine, records, decision, now_ms=now_ms)
+            elif isinstance(error, RetryLater):
+                self._machine.deny(now_ms=now_ms)
             elif warning := policy.failed(self._machine, error, now_ms=now_ms):
                 self._notices.append(partial(logger.warning, "%s", warning))
 
         self.post(command)
 
     def _start_callbacks(self) -> None:
-        if self._hand_back is not None and not self._hand_back_has_started:
-            self._hand_back_has_started = True
-            self._start(partial(copy_context().run, self._call_on_undelivered, self._hand_back))
+        if call := self._machine.take_hand_back():
+            self.hand_back = call
+            hand_back = partial(self._call_on_undelivered, call)
+            if self._is_async:
+                self._start_request(hand_back, self._handed_back)
+            else:
+                self._start_or_run(partial(run_job, hand_back, self._handed_back))
         if self._notices and not self._is_notifying:
             self._is_notifying = True
-            self._start(self._notify)
+            self._start_or_run(self._notify)
 
-    def _start(self, job: Callable[[], None]) -> None:
+    def _start_or_run(self, job: Callback) -> None:
         if not self._is_async:
             with suppress(RuntimeError):  # out of threads, but the records must still go back
-                self._spawn_job(job)
+                self._spawn(job)
                 return
         job()
 
     def _notify(self) -> None:
-        def pending() -> Iterator[Callable[[], object]]:
+        def pending() -> Iterator[Callback]:
             while self._notices:
                 yield self._notices.popleft()
 
@@ -385,39 +311,13 @@ class Coordinator(Generic[T]):
         finally:
             self.post(command)
 
-    def _call_on_undelivered(self, call: Callable[[], object]) -> None:
+    def _call_on_undelivered(self, call: Callback) -> object:
         _handing_back.set((call, get_ident()))
-        try:
-            outcome = call()
-            if inspect.iscoroutine(outcome):
-                self._await_on_undelivered(call, outcome)
-                return
-        except BaseException as error:  # SystemExit would end a thread, unseen
-            self._handed_back(None, error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-        else:
-            self._handed_back(None, None)
-
-    def _await_on_undelivered(self, call: object, coroutine: Coroutine[Any, Any, Any]) -> None:
-        if not self._is_async:
-            coroutine.close()
-            raise TypeError("on_undelivered is async: use a plain function, or AsyncSinkWriter")
-
-        async def finish() -> None:
-            _handing_back.set((call, get_ident()))
-            await coroutine
-
-        self._spawn(finish, self._handed_back)
+        return call()
 
     def _handed_back(self, _: object, refusal: BaseException | None) -> None:
         def command() -> None:
-            if self._hand_back is not None:  # or it was given up on
-                self._hand_back = None
-                self._machine.finish_hand_back(refusal, now_ms=self._runtime.now_ms())
+            self.hand_back = None
+            self._machine.finish_hand_back(refusal, now_ms=self._runtime.now_ms())
 
         self.post(command)
-
-
-def why_it_stopped(error: BaseException | None) -> str:
-    return "is closed" if error is None else f"was interrupted by {type(error).__name__}"

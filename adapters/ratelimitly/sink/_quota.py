@@ -16,11 +16,16 @@ from .._client.sync import SyncClient
 class Quota:
     """Makes a writer get a grant from `limit` before each attempt, retries included.
 
-    The limit's cost is charged `per` "record" or per "request". On a denial the writer shrinks
-    the batch to what is left, or waits. `on_no_decision` says what it does when RateLimitly
-    can't be reached: "wait" and ask again, "send" without a grant, or "fail" with `SinkError`.
+    On a denial the writer shrinks the batch to what is left, or waits, which uses up no attempts.
+    It asks for one grant at a time, so it starts at most one batch for each round trip.
 
-    The writer neither opens nor closes `client`.
+    Attributes:
+        client: A client of the writer's own runtime, on any store. The writer neither opens nor
+            closes it.
+        limit: The limit that all the writers share.
+        on_no_decision: What to do while the store can't be reached: "wait" and ask again for as
+            long as it takes, "send" without a grant, or "fail" with `SinkError`.
+        per: Whether the limit's cost is charged for each "record" or for each "request".
     """
 
     client: SyncClient | AsyncClient
@@ -30,7 +35,7 @@ class Quota:
     per: Literal["record", "request"] = "record"
 
     def __post_init__(self) -> None:
-        if not callable(getattr(self.client, "check", None)):
+        if not isinstance(self.client, SyncClient | AsyncClient):
             raise TypeError(
                 f"client must be a RateLimitly client, not {type(self.client).__name__}"
             )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ratelimitly_core.flow import SinkError
+from ratelimitly_core.flow import SinkError, leaves_of
 
 # The attribute that maps each writer, by a token, to its records.
 _BY_WRITER = "_undelivered_by_writer"
@@ -33,10 +33,20 @@ def undelivered_records(error: BaseException) -> list[Any]:
     return [record for records in found.values() for record in records]
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """Whether it is of the kind that a cancel scope, a task or a greenlet swallows."""
+    seen_by_someone = Exception | KeyboardInterrupt | SystemExit
+    return not any(isinstance(each, seen_by_someone) for each in leaves_of(error))
+
+
 def mark(error: BaseException, writer: object, records: list[Any]) -> None:
     """Make `undelivered_records` find `records`, the last word of that writer."""
     for each in _members(error):
         vars(each).setdefault(_BY_WRITER, {})[writer] = records  # works on a frozen one too
+
+
+def is_marked(error: BaseException, writer: object) -> bool:
+    return writer in vars(error).get(_BY_WRITER, ())
 
 
 def attach(error: BaseException, records: list[Any], note: str) -> None:

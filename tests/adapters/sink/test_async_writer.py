@@ -85,27 +85,6 @@ async def test_write_waits_only_while_the_buffer_is_full():
     assert sorted(destination.records) == list(range(400))
 
 
-async def test_waiting_writers_with_bad_records_pass_their_turn_on():
-    destination = Destination(is_open=False)
-    config = configuration(max_batch_size=1, max_buffered_requests=2)
-
-    async def write_oversized():
-        with pytest.raises(ValueError, match="max_record_size_in_bytes"):
-            await writer.write("x" * 99)
-
-    with anyio.fail_after(10):
-        async with AsyncSinkWriter(destination, config) as writer:
-            await write_all(writer, "abc")
-            async with anyio.create_task_group() as tasks:
-                for _ in range(20):
-                    tasks.start_soon(write_oversized)
-                await anyio.wait_all_tasks_blocked()
-                tasks.start_soon(writer.write, "d")
-                await anyio.wait_all_tasks_blocked()
-                destination.gate.set()
-    assert destination.records == list("abcd")
-
-
 async def test_a_busy_producer_lets_other_tasks_run():
     destination = Destination()
     async with writer_for(destination, max_buffered_requests=10**6) as writer:
@@ -170,24 +149,28 @@ async def test_the_bodys_exception_is_not_wrapped_and_carries_the_records():
     assert caught.value.undelivered_records == list(range(15))
 
 
-@pytest.mark.parametrize("count", [15, 1000], ids=["while draining", "while writing"])
-@pytest.mark.parametrize("has_callback", [True, False])
-async def test_cancellation_hands_everything_back(count, has_callback, caplog):
-    taken = []
-    callback = (lambda records, error: taken.extend(records)) if has_callback else None
-    writer = writer_for(Destination(is_open=False), callback)
+async def test_an_error_inside_a_task_group_is_retried():
+    delivered, errors = [], [ConnectionResetError()]
 
-    async def produce():
-        async with writer:
-            await write_all(writer, range(count))
+    async def post(batch):
+        if errors:
+            raise errors.pop()
+        delivered.extend(batch)
 
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(produce)
-        await anyio.wait_all_tasks_blocked()
-        tasks.cancel_scope.cancel()
-    held = list(range(min(count, 110)))
-    assert (taken, writer.snapshot()) == ((held, []) if has_callback else ([], held))
-    assert ("snapshot() has" in caplog.text) != has_callback
+    async def send(batch):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(post, batch)
+
+    async with writer_for(send, retry_on=(OSError,)) as writer:
+        await writer.write(1)
+    assert (delivered, errors) == ([1], [])
+
+
+async def test_it_needs_no_configuration():
+    destination, records = Destination(), [{"id": 1}, 2, object()]
+    async with AsyncSinkWriter(destination) as writer:
+        await write_all(writer, records)
+    assert destination.records == records
 
 
 async def test_a_shielded_flush_still_delivers_after_cancellation():
@@ -255,15 +238,15 @@ def test_an_interrupt_inside_send_is_not_wrapped_on_trio():
     assert writer.snapshot() == [1]
 
 
-def test_a_send_that_is_cancelled_from_elsewhere_is_fatal_on_asyncio():
+def test_a_send_that_is_always_cancelled_from_elsewhere_runs_out_of_attempts():
     async def send(batch):
         raise asyncio.CancelledError
 
     async def main():
-        async with writer_for(send) as writer:
+        async with writer_for(send, max_attempts=2) as writer:
             await writer.write(1)
 
-    with pytest.raises(SinkError, match="CancelledError"):
+    with pytest.raises(SinkError, match=r"max_attempts.*CancelledError"):
         asyncio.run(main())
 
 
@@ -291,11 +274,11 @@ def test_a_shutdown_that_cancels_every_other_task_leaves_the_timer_running():
 def test_needs_no_other_runtime(runtime, run):
     program = f"""
 import sys, {runtime}
-from ratelimitly.sink import AsyncSinkWriter, AsyncSinkWriterConfiguration
+from ratelimitly.sink import AsyncSinkWriter
 async def send(batch):
     print(batch)
 async def main():
-    async with AsyncSinkWriter(send, AsyncSinkWriterConfiguration(1, 9, 1, 2, 9, 9)) as writer:
+    async with AsyncSinkWriter(send) as writer:
         await writer.write("a")
 {run}
 print(sorted(sys.modules.keys() & {{"anyio", "asyncio", "gevent", "trio"}}))

@@ -1,145 +1,124 @@
-"""An exception, or a nested call, at each line of a call in turn."""
+"""Real signals, and threads that race a writer's end."""
 
-import itertools
+import random
+import signal
 import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 
-import gevent
-import gevent.event
 import pytest
 
 from ratelimitly.sink import SinkError, SinkWriter
+from ratelimitly_core.flow import NoOpRateLimitingStrategy
 from tests.core.flow.helpers import configuration
 
-from .test_users_code import PATIENCE
+needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs setitimer")
 
-EARLIER = {"empty": 0, "filling a batch": 1, "full": 5}
+
+class Interrupt(BaseException):
+    pass
 
 
 @contextmanager
-def at_line(number, action, *, in_any_greenlet=False):
-    """Runs `action` before that line of this thread or greenlet. Yields whether it has."""
-    reached, lines, caller = [], itertools.count(), gevent.getcurrent()
-
-    def trace(frame, event, argument):
-        is_here = in_any_greenlet or gevent.getcurrent() is caller
-        is_ours = is_here and frame.f_globals["__name__"].startswith("ratelimitly")
-        if event == "line" and is_ours and next(lines) == number:
-            reached.append(frame.f_code.co_name)
-            action()
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
+def handling(handler):
+    """Yields a function that has `handler` run after some seconds."""
+    previous = signal.signal(signal.SIGALRM, lambda *_: handler())
+    timer = signal.getitimer(signal.ITIMER_REAL)  # a test runner's own
     try:
-        yield reached
+        yield lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds)
     finally:
-        sys.settrace(previous)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, previous)
 
 
-class Scene:
-    """A writer that holds some records, and whose destination answers once a caller waits."""
+@needs_timers
+def test_interrupted_calls_leave_the_writer_working():
+    def interrupt():
+        raise Interrupt
 
-    def __init__(self, runtime, earlier):
-        self.delivered, self.earlier = [], list(range(earlier))
-        self.gate = gevent.event.Event() if runtime == "gevent" else threading.Event()
-        self.threads_before = set(threading.enumerate())
-        config = configuration(max_batch_size=2, max_buffered_requests=3)
-        self.writer = SinkWriter(self.send, config, lambda _: 1, runtime=runtime)
-
-    def send(self, batch):
-        self.gate.wait(0.005)
-        self.delivered += batch
-
-    def fill(self):
-        for record in self.earlier:
-            self.writer.write(record)
-
-    def check_no_thread_stays(self):
-        for thread in set(threading.enumerate()) - self.threads_before:
-            if thread.name == "ratelimitly-sink":
-                thread.join(PATIENCE)
-                assert not thread.is_alive()
+    delivered, accepted, chance, record = [], [], random.Random(0), 0
+    with (
+        SinkWriter(delivered.extend, configuration(), lambda _: 1) as writer,
+        handling(interrupt) as arm,
+    ):
+        for _ in range(200):
+            with suppress(Interrupt):
+                arm(chance.uniform(1e-5, 1e-3))
+                while True:
+                    writer.write(record := record + 1)
+                    accepted.append(record)
+                    if record % 150 == 0:
+                        writer.flush()
+    assert delivered == sorted(set(delivered))
+    assert set(accepted) <= set(delivered)
 
 
-def for_each_line(attempt):
-    """`attempt(number)` returns where it struck, and nothing once the call has no such line."""
-    places, failures = [], []
+@needs_timers
+def test_a_handler_may_write_and_flush_while_its_thread_waits_for_room():
+    delivered, gate = [], threading.Event()
 
-    def guarded():
-        try:
-            while reached := attempt(len(places)):
-                places.extend(reached)
-        except BaseException as error:
-            failures.append(error)
+    def send(batch):
+        gate.wait(30)
+        delivered.extend(batch)
 
-    thread = threading.Thread(target=guarded, daemon=True)
-    thread.start()
-    thread.join(6 * PATIENCE)
-    assert not thread.is_alive(), f"a hang after {places[-3:]}"
-    if failures:
-        raise failures[0]
-    assert len(places) > 15
+    def handler():
+        gate.set()
+        writer.write("nested", timeout=30)
+        writer.flush(timeout=30)
 
-
-def interrupt():
-    raise KeyboardInterrupt
+    with SinkWriter(send, configuration(), lambda _: 1) as writer, handling(handler) as arm:
+        writer.restore(range(110))
+        arm(0.02)
+        writer.write("waiting")
+    assert Counter(delivered) == Counter([*range(110), "waiting", "nested"])
 
 
-CALLS = {
-    "write": lambda writer: writer.write("new"),
-    "flush": lambda writer: writer.flush(),
-}
-CASES = [("write", state) for state in EARLIER] + [("flush", "filling a batch")]
-every_case = pytest.mark.parametrize(("call", "state"), CASES)
-every_runtime = pytest.mark.parametrize("runtime", ["threads", "gevent"])
+def test_an_interrupt_in_the_writers_own_greenlet_reaches_the_caller_with_the_records():
+    class Interrupted(NoOpRateLimitingStrategy):
+        def should_block(self, request, now_ms):
+            raise KeyboardInterrupt
+
+    config = configuration(rate_limiting_strategy=Interrupted())
+    with (
+        pytest.raises(KeyboardInterrupt) as caught,
+        SinkWriter(list, config, runtime="gevent") as writer,
+    ):
+        writer.write("a")
+    assert caught.value.undelivered_records == ["a"]
 
 
-def test_an_interrupt_in_the_writers_own_greenlets_hangs_nothing_and_loses_nothing():
-    def attempt(number):
-        def send(batch):
-            arrived.extend(batch[1:])
-            return batch[:1]
-
-        arrived, accepted = [], []
+@pytest.mark.parametrize("error", [None, KeyError()])
+def test_a_write_that_races_the_end_is_either_refused_or_accounted_for(error):
+    def attempt():
+        arrived, accepted, started = [], [], threading.Semaphore(0)
         writer = SinkWriter(
-            send,
-            configuration(max_attempts=1),
+            arrived.extend,
+            configuration(max_buffered_requests=10**6),
+            lambda _: 1,
             on_undelivered=lambda records, _: arrived.extend(records),
-            runtime="gevent",
-        )
-        gevent.get_hub().exception_stream = None
-        with (
-            suppress(KeyboardInterrupt),
-            writer,
-            at_line(number, interrupt, in_any_greenlet=True) as reached,
-        ):
-            writer.restore("ab")
-            accepted += "ab"
-            writer.flush()
-        assert set(accepted) <= {*arrived, *writer.snapshot()}
-        return reached
-
-    for_each_line(attempt)
-
-
-def test_a_write_that_meets_a_stop_is_either_refused_or_handed_back():
-    def attempt(number):
-        def stop():
-            writer.__exit__(KeyError, KeyError(), None)
-
-        returned, accepted = [], ["new"]
-        writer = SinkWriter(
-            list, configuration(), on_undelivered=lambda records, _: returned.extend(records)
         ).__enter__()
-        try:
-            with at_line(number, stop) as reached:
-                writer.write("new")
-        except SinkError:
-            accepted = []
-        stop()
-        assert (returned, writer.snapshot()) == (accepted, [])
-        return reached
 
-    for_each_line(attempt)
+        def produce(first):
+            with suppress(SinkError, RuntimeError):
+                for record in range(first, first + 300):
+                    writer.write(record)
+                    accepted.append(record)
+                    started.release()
+
+        threads = [threading.Thread(target=produce, args=[n * 1000]) for n in range(3)]
+        for thread in threads:
+            thread.start()
+        started.acquire()
+        writer.__exit__(None, error, None)
+        for thread in threads:
+            thread.join()
+        assert (set(arrived), writer.snapshot()) == (set(accepted), [])
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for _ in range(10):
+            attempt()
+    finally:
+        sys.setswitchinterval(interval)

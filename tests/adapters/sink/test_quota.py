@@ -1,149 +1,134 @@
+"""The quota on real clients. Its arithmetic is tested in the core."""
+
 import importlib
-import time
 
 import anyio
 import pytest
+import trio
 
-from ratelimitly import (
-    ClientClosed,
-    Decision,
-    Limit,
-    RateLimitResult,
-    ResourceResult,
-    TimedOut,
-    default_request_policy,
-)
-from ratelimitly.local import LocalCluster
+from ratelimitly import ClientClosed, Limit
+from ratelimitly import asyncio as on_asyncio
+from ratelimitly.blocking import Client
 from ratelimitly.sink import AsyncSinkWriter, Quota, SinkError, SinkWriter
+from ratelimitly_core.testing import Crash
+from tests.adapters.virtual import in_virtual_time, trio_client
 from tests.core.flow.helpers import configuration
+from tests.support.redis_server import RedisServer
 
-LIMIT = Limit("sink", "1000/second")
-
-
-class ScriptedClient:
-    """Answers with each deficit or exception in turn, and then with grants."""
-
-    def __init__(self, *script):
-        self.script, self.costs, self.times = list(script), [], []
-
-    def check(self, limit):
-        self.costs.append(limit.tokens_requested)
-        self.times.append(time.monotonic())
-        deficit = self.script.pop(0) if self.script else 0
-        if isinstance(deficit, Exception):
-            raise deficit
-        resources = (ResourceResult(limit.bucket_id, deficit, 0),)
-        return Decision(RateLimitResult(not deficit, 1, False, (), resources), [limit])
+LIMIT = Limit("sink", "1000/hour")
 
 
-def write_ten(client, limit=LIMIT, answers=(), **options):
-    batches, answers = [], list(answers)
-
-    def send(batch):
-        batches.append(batch)
-        return answers.pop(0) if answers else None
-
-    quota = Quota(client, limit, **{"on_no_decision": "fail"} | options)
-    with SinkWriter(send, configuration(retry_backoff_ms=1), lambda _: 1, quota=quota) as writer:
-        writer.restore(range(10))
-    return [len(batch) for batch in batches]
+@pytest.mark.parametrize(("per", "used"), [("record", 3 * 12), ("request", 3 * 2)])
+def test_retries_are_charged_too(per, used):
+    answers = [None, [1, 2]]
+    with Client("memory://") as client:
+        quota = Quota(client, LIMIT.per(per).cost(3), on_no_decision="fail", per=per)
+        config = configuration(retry_backoff_ms=1)
+        with SinkWriter(lambda batch: answers.pop(), config, lambda _: 1, quota=quota) as writer:
+            writer.restore(range(10))
+        assert client.peek(LIMIT.per(per)).limits[0].used == used
 
 
-def test_retries_are_charged_too():
-    client = ScriptedClient()
-    assert write_ten(client, answers=[[1, 2]]) == client.costs == [10, 2]
+@in_virtual_time
+async def test_it_sends_what_fits_and_waits_for_the_rest():
+    batches = []
+
+    async def send(batch):
+        batches.append((len(batch), trio.current_time()))
+
+    async with trio_client() as client:
+        quota = Quota(client, Limit("sink", "14/minute"), on_no_decision="fail")
+        async with AsyncSinkWriter(send, configuration(), lambda _: 1, quota=quota) as writer:
+            writer.restore(range(20))
+    sizes, times = zip(*batches, strict=True)
+    assert (sizes, times[1] < 1, 60 <= times[2] < 70) == ((10, 4, 6), True, True)
 
 
-def test_a_denial_shrinks_the_batch_to_whole_records():
-    client = ScriptedClient(7)
-    assert write_ten(client, LIMIT.cost(3)) == [7, 3]
-    assert client.costs == [30, 21, 9]
+@pytest.mark.parametrize(("choice", "waits"), [("wait", True), ("send", False)])
+@in_virtual_time
+async def test_no_decision_waits_or_sends_and_warns_once(choice, waits, caplog):
+    times = []
 
+    async def send(batch):
+        times.append(trio.current_time())
 
-def test_it_waits_out_retry_after_when_nothing_fits():
-    client = ScriptedClient(10)
-    assert write_ten(client, Limit("sink", "100/second")) == [10]
-    assert client.times[1] - client.times[0] >= 0.1
-
-
-def test_per_request_charges_once_and_never_shrinks():
-    client = ScriptedClient(1)
-    assert write_ten(client, LIMIT.cost(2), per="request") == [10]
-    assert client.costs == [2, 2]
-
-
-@pytest.mark.parametrize(
-    ("limit", "sizes"),
-    [(Limit("sink", "4/second"), [4, 4, 2]), (Limit("sink", "900000/hour").cost(13_000), [5, 5])],
-)
-def test_a_batch_never_costs_more_than_could_be_granted(limit, sizes):
-    assert write_ten(ScriptedClient(), limit) == sizes
-
-
-@pytest.mark.parametrize(("choice", "asks"), [("wait", 4), ("send", 1)])
-def test_no_decision_waits_or_sends_and_warns_once(choice, asks, caplog):
-    client = ScriptedClient(TimedOut(), TimedOut(), TimedOut())
-    assert write_ten(client, on_no_decision=choice) == [10]
-    assert len(client.costs) == asks
+    async with trio_client(Crash(for_ms=20_000)) as client:
+        quota = Quota(client, LIMIT, on_no_decision=choice)
+        async with AsyncSinkWriter(send, configuration(), lambda _: 1, quota=quota) as writer:
+            writer.restore(range(20))
+    assert [time >= 20 for time in times] == [waits] * 2
     assert caplog.text.count("no quota decision") == 1
 
 
-@pytest.mark.parametrize(
-    ("choice", "error"), [("fail", TimedOut()), ("wait", ClientClosed()), ("send", ValueError())]
-)
-def test_a_failed_check_hands_the_records_back(choice, error):
-    with pytest.raises(SinkError, match="quota check") as caught:
-        write_ten(ScriptedClient(error), on_no_decision=choice)
-    assert caught.value.__cause__ is error
-    assert caught.value.undelivered_records == list(range(10))
+def test_a_failed_check_hands_the_records_back():
+    client = Client("memory://")
+    client.close()
+    with (
+        pytest.raises(SinkError, match="quota check") as caught,
+        SinkWriter(print, quota=Quota(client, LIMIT, on_no_decision="wait")) as writer,
+    ):
+        writer.write(1)
+    assert (type(caught.value.__cause__), caught.value.undelivered_records) == (ClientClosed, [1])
 
 
 def test_bad_arguments_are_refused_by_name():
-    good = {"client": ScriptedClient(), "limit": LIMIT, "on_no_decision": "wait"}
-    for field, value in [
-        ("client", None),
-        ("limit", "5/second"),
-        ("limit", LIMIT.cost(0)),
-        ("limit", LIMIT.cost(1001)),
-        ("on_no_decision", "allow"),
-        ("per", "byte"),
-    ]:
+    good = {"client": Client("memory://"), "limit": LIMIT, "on_no_decision": "wait"}
+    for field, value in [("client", "memory://"), ("limit", "5/second"), ("per", "byte")]:
         with pytest.raises((TypeError, ValueError), match=field):
             Quota(**good | {field: value})
-    with pytest.raises(TypeError, match="on_no_decision"):
-        Quota(ScriptedClient(), LIMIT)
+    with pytest.raises(TypeError, match="blocking client"):
+        AsyncSinkWriter(print, quota=Quota(**good))
+    with pytest.raises(TypeError, match="async client"):
+        SinkWriter(print, quota=Quota(**good | {"client": on_asyncio.Client("memory://")}))
 
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent", "asyncio", "trio"])
-def test_against_a_cluster_each_record_is_sent_under_a_grant(runtime):
-    batches, config = [], configuration(max_in_flight_requests=2)
+def test_on_redis_a_writer_gets_only_what_another_client_has_left(runtime, redis_url):
+    batches, limit = [], Limit("sink", "25/hour")
+    config = configuration(close_timeout_ms=50)
 
     async def send(batch):
         batches.append(batch)
 
     async def write_async():
-        with pytest.raises(TypeError, match="async client"):
-            SinkWriter(print, config, quota=quota)
-        async with client, AsyncSinkWriter(send, config, int, quota=quota) as writer:
+        async with client, AsyncSinkWriter(send, config, lambda _: 1, quota=quota) as writer:
             writer.restore(range(30))
+            while writer.statistics().delivered < 14:
+                await anyio.sleep(0.005)
+            raise KeyError
 
-    with LocalCluster(1, record_charges=True) as cluster:
-        client = importlib.import_module(f"ratelimitly.{runtime}").Client(
-            cluster.auth_key,
-            policy=default_request_policy(unit_ms=500),
-            dns_server=cluster.dns_server,
-        )
-        quota = Quota(client, Limit("sink", "14/100ms"), on_no_decision="fail")
-        if runtime in ("asyncio", "trio"):
-            anyio.run(write_async, backend=runtime)
-        else:
-            kind = "gevent" if runtime == "gevent" else "threads"
-            with (
-                client,
-                SinkWriter(batches.append, config, int, quota=quota, runtime=kind) as writer,
-            ):
-                writer.restore(range(30))
-        charges = cluster.replicas[0].charges
-    assert sorted(record for batch in batches for record in batch) == list(range(30))
-    assert sorted(map(len, batches)) == sorted(c.resources[0].tokens_requested for c in charges)
-    assert charges[-1].at_ms - charges[0].at_ms >= 200
+    def write_blocking():
+        kind = "gevent" if runtime == "gevent" else "threads"
+        with (
+            client,
+            SinkWriter(batches.append, config, lambda _: 1, quota=quota, runtime=kind) as writer,
+        ):
+            writer.restore(range(30))
+            while writer.statistics().delivered < 14:
+                with pytest.raises(TimeoutError):
+                    writer.flush(timeout=0.005)
+            raise KeyError
+
+    with Client(redis_url) as other:
+        assert other.check(limit.cost(11))
+    client = importlib.import_module(f"ratelimitly.{runtime}").Client(redis_url)
+    quota = Quota(client, limit, on_no_decision="fail")
+    with pytest.raises(KeyError) as caught:
+        is_async = runtime in ("asyncio", "trio")
+        anyio.run(write_async, backend=runtime) if is_async else write_blocking()
+    assert batches == [list(range(10)), list(range(10, 14))]
+    assert caught.value.undelivered_records == list(range(14, 30))
+
+
+def test_on_redis_a_writer_waits_for_a_server_that_is_not_up_yet():
+    delivered, server = [], RedisServer()
+    with Client(server.url) as client:
+        quota = Quota(client, LIMIT, on_no_decision="wait")
+        config = configuration(max_retry_backoff_ms=100)
+        with SinkWriter(delivered.extend, config, lambda _: 1, quota=quota) as writer:
+            writer.restore(range(15))
+            with pytest.raises(TimeoutError):
+                writer.flush(timeout=0.05)
+            with server:
+                writer.flush(timeout=60)
+    assert delivered == list(range(15))

@@ -105,6 +105,42 @@ def test_write_and_flush_time_out_and_the_writer_carries_on(runtime):
     assert writer.statistics().delivered == 110
 
 
+def test_a_timeout_of_zero_takes_the_room_that_a_ready_batch_is_about_to_leave(runtime):
+    for _ in range(20):
+        with runtime.writer(lambda batch: None, max_buffered_requests=11) as writer:
+            writer.flush(timeout=0)
+            writer.restore(range(11))
+            writer.write(11, timeout=0)
+        assert writer.statistics().delivered == 12
+
+
+def test_writes_that_wait_are_served_in_order(runtime):
+    delivered, called = [], []
+
+    def send(batch):
+        runtime.gate.wait()
+        delivered.extend(batch)
+
+    def write_in_turn(number):
+        # There is no public sign that a call has joined the line.
+        while len(writer._coordinator.lines._writes) < number:
+            runtime.sleep(0.001)
+        called.append(number)
+        runtime.gate.set() if number == 15 else writer.write(number)
+
+    with runtime.writer(send) as writer:
+        writer.restore([None] * 110)
+        runtime.each(write_in_turn, range(15, -1, -1))
+    assert delivered[110:] == called[:-1] == list(range(15))
+
+
+def test_it_needs_no_configuration():
+    delivered, records = [], [{"id": 1}, 2, object()]
+    with SinkWriter(delivered.extend) as writer:
+        write_all(writer, records)
+    assert delivered == records
+
+
 def test_a_huge_timeout_just_waits(runtime):
     with runtime.writer(lambda batch: runtime.sleep(0.02)) as writer:
         writer.write(1)
@@ -236,7 +272,7 @@ def test_bad_arguments_are_refused_at_construction():
     for arguments, message in [
         ({"send": send}, "AsyncSinkWriter"),
         ({"send": None}, "send must be callable"),
-        ({"configuration": None}, "configuration"),
+        ({"configuration": {}}, "configuration"),
         ({"quota": "100/second"}, "quota"),
         ({"runtime": "eventlet"}, "runtime"),
     ]:

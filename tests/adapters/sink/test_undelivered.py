@@ -78,9 +78,9 @@ def test_several_writers_records_are_found_behind_a_timeout():
             await outer.write("outer")
             await inner.write("inner")
 
-    with pytest.raises(TimeoutError) as caught:
+    with pytest.raises(SinkError) as caught:
         asyncio.run(main())
-    assert sink.undelivered_records(caught.value) == ["outer", "inner"]
+    assert sorted(sink.undelivered_records(caught.value)) == ["inner", "outer"]
 
 
 def test_other_exceptions():

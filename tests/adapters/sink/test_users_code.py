@@ -9,14 +9,14 @@ import threading
 
 import pytest
 
-from ratelimitly import TimedOut
+from ratelimitly import Limit, TimedOut
+from ratelimitly.blocking import Client
 from ratelimitly.sink import Quota, RetryLater, SinkWriter
 from ratelimitly_core import flow
 from tests.core.flow.helpers import RecordedMetrics, configuration
 
 from . import test_async_writer
 from .test_async_writer import anyio_backend  # noqa: F401
-from .test_quota import LIMIT, ScriptedClient
 from .test_sync_writer import runtime, write_all  # noqa: F401
 
 PATIENCE = 10
@@ -34,7 +34,7 @@ def ends(function):
 def test_a_log_handler_may_write_while_the_quota_is_silent():
     delivered, is_logging, is_emitting = [], threading.Event(), threading.Event()
 
-    class SilentClient(ScriptedClient):
+    class SilentClient(Client):
         def check(self, limit):
             is_emitting.wait(PATIENCE)
             raise TimedOut
@@ -56,7 +56,7 @@ def test_a_log_handler_may_write_while_the_quota_is_silent():
             handler.handle(logging.makeLogRecord({"name": "application", "msg": "hello"}))
             writer.flush()
 
-    quota = Quota(SilentClient(), LIMIT, on_no_decision="send")
+    quota = Quota(SilentClient("memory://"), Limit("sink", "1000/second"), on_no_decision="send")
     writer = SinkWriter(delivered.extend, configuration(), quota=quota)
     handler, logger = Handler(), logging.getLogger("ratelimitly")
     logger.addHandler(handler)
@@ -159,7 +159,7 @@ def test_a_flush_waits_for_listeners_but_not_for_ever(runtime, monkeypatch):  # 
     strategy = flow.MetricsEnabledRateLimitingStrategy(flow.NoOpRateLimitingStrategy(), metrics)
     with runtime.writer(lambda batch: None, rate_limiting_strategy=strategy) as writer:
         for wait_ms in (30_000, 10):
-            monkeypatch.setattr("ratelimitly.sink._methods._LISTENER_WAIT_MS", wait_ms)
+            monkeypatch.setattr("ratelimitly.sink._base._PATIENCE_MS", wait_ms)
             writer.write(1)
             writer.flush()
             assert len(metrics.histograms["request_latency"]) == 1

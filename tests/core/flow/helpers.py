@@ -35,6 +35,7 @@ def configuration(**changes):
         "max_buffered_requests": 100,
         "max_time_in_buffer_ms": 1_000,
         "max_record_size_in_bytes": 30,
+        "close_timeout_ms": 0,
     }
     return AsyncSinkWriterConfiguration(**defaults | changes)
 

@@ -159,6 +159,28 @@ class TestBatching:
         assert bench.sent == list(range(13))
 
 
+class TestDefaults:
+    def machine(self, **settings):
+        config = flow.AsyncSinkWriterConfiguration(**settings)
+        return flow.SinkWriterMachine(config, random=lambda: 0)
+
+    def test_any_object_is_a_record_and_one_batch_goes_at_a_time(self):
+        machine = self.machine()
+        assert machine.room == 10_000
+        machine.restore(range(1200), now_ms=0)
+        assert machine.events(now_ms=0) == [SendBatch(0, list(range(500)))]
+
+    def test_the_buffer_follows_a_large_batch(self):
+        assert self.machine(max_batch_size=50_000).room == 100_000
+
+    @pytest.mark.parametrize("limit", ["max_batch_size_in_bytes", "max_record_size_in_bytes"])
+    def test_either_limit_on_bytes_can_be_set_alone(self, limit):
+        machine = self.machine(**{limit: 5})
+        assert machine.measure(b"12345") == 5
+        with pytest.raises(ValueError, match=limit):
+            machine.measure(b"123456")
+
+
 class TestRetries:
     def test_go_to_the_head_in_order_after_a_back_off(self):
         bench = unpaced().write(range(30))
@@ -225,10 +247,20 @@ class TestRetries:
         bench.run_until(wait_ms)
         assert len(bench.batches) == 2
 
-    def test_retry_on_retries_the_whole_batch(self):
+    @pytest.mark.parametrize(
+        ("error", "wait_ms"),
+        [
+            (ConnectionResetError(), 100),
+            (ExceptionGroup("", [OSError(), ExceptionGroup("", [TimeoutError()])]), 100),
+            (ExceptionGroup("", [OSError(), RetryLater([3], retry_after=2)]), 2000),
+        ],
+    )
+    def test_retry_on_retries_the_whole_batch(self, error, wait_ms):
         bench = unpaced(retry_on=(OSError,)).write(range(10))
-        bench.answer(0, ConnectionResetError())
-        bench.run_until(100)
+        bench.answer(0, error)
+        bench.run_until(wait_ms - 1)
+        assert len(bench.batches) == 1
+        bench.run_until(wait_ms)
         assert bench.batches[1] == bench.batches[0]
 
     def test_copies_of_unhashable_records_are_matched_by_equality(self):
@@ -256,6 +288,7 @@ class TestGivingUp:
         ("outcome", "message"),
         [
             (KeyError("boom"), "send raised KeyError: 'boom'"),
+            (ExceptionGroup("", [RetryLater(), KeyError("boom")]), "send raised KeyError"),
             ([99], "not in its batch"),
             ([1, 1], "more copies"),
             (itertools.count(), "not in its batch"),
