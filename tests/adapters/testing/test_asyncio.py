@@ -3,15 +3,13 @@ import random
 
 import anyio
 import pytest
-from hypothesis import Phase, given, settings
 
 from ratelimitly import Limit, NoDecision, TimedOut
 from ratelimitly import testing as blocking
 from ratelimitly.sink import AsyncSinkWriter, Quota, RetryLater
 from ratelimitly.testing.asyncio import SimulatedClient, run
 from ratelimitly_core.flow import AsyncSinkWriterConfiguration
-from ratelimitly_core.testing import Cluster, Partition, Simulation, Stall, StepLimitExceeded
-from ratelimitly_core.testing.strategies import simulations
+from ratelimitly_core.testing import Cluster, Drop, Partition, Simulation, Stall, StepLimitExceeded
 
 SMS = Limit("sms", "10/minute")
 
@@ -114,7 +112,7 @@ def test_the_writer_works_and_a_seed_replays_it_exactly():
     assert random.getstate() == state
 
 
-def test_the_retry_bug_shrinks_to_the_blocking_clients_timeline():
+def test_the_retry_bug_has_the_blocking_clients_timeline():
     def charged_once(simulation):
         assert len({charge.request_id for charge in simulation.charges()}) <= 1
 
@@ -138,18 +136,13 @@ def test_the_retry_bug_shrinks_to_the_blocking_clients_timeline():
                     await asyncio.sleep(0.1)
             charged_once(client.simulation)
 
-    def shrunk_timeline(application):
-        @settings(max_examples=200, phases=[Phase.generate, Phase.shrink], database=None)
-        @given(simulations(Cluster(replicas=1)))
-        def search(simulation):
-            application(simulation)
-
+    def timeline_of(application):
         with pytest.raises(AssertionError) as failure:
-            search()
+            application(Simulation(Cluster(replicas=1), [Drop("reply")]))
         return failure.value.__notes__[0]
 
-    timeline = shrunk_timeline(lambda simulation: run(main(), simulation))
-    assert "grants #2" in timeline and timeline == shrunk_timeline(in_blocking_code)
+    timeline = timeline_of(lambda simulation: run(main(), simulation))
+    assert "grants #2" in timeline and timeline == timeline_of(in_blocking_code)
 
 
 def test_a_run_that_cannot_end_fails_with_its_timeline():

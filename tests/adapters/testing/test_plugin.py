@@ -87,5 +87,10 @@ def pytest_collection_modifyitems(items):
 def test_the_example_project_passes_in_every_order(tmp_path):
     project = shutil.copytree(ROOT / "docs" / "examples" / "fastapi_project", tmp_path / "project")
     (project / "conftest.py").write_text(EVERY_ORDER)
-    printed = run_pytest(project, RATELIMITLY_AUTH_KEY="a key from the developer's shell")
+    printed = run_pytest(
+        project,
+        "-pratelimitly",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",  # the others are slow to load
+        RATELIMITLY_AUTH_KEY="a key from the developer's shell",
+    )
     assert "18 passed" in printed and "reset before each test" in printed, printed

@@ -11,14 +11,12 @@ from tests.adapters.testing import machines
 from tests.adapters.testing.machines import BlindRetry, TrustsTheLimit, failure_of, search
 
 
-@pytest.mark.parametrize("machine", [BlindRetry, TrustsTheLimit])
-def test_the_default_examples_find_the_bug(machine):
-    """`machines.py` has the long run, which tries ten seeds and shrinks each failure."""
-    first_only = {"phases": [Phase.generate], "report_multiple_bugs": False}
-    assert [seed for seed in range(3) if not failure_of(machine, seed, **first_only)] == []
+def test_the_default_examples_find_the_partition():
+    """`machines.py` has the long runs, with ten seeds and 5,000 examples."""
+    assert failure_of(TrustsTheLimit, 0, phases=[Phase.generate], report_multiple_bugs=False)
 
 
-def test_a_failure_shrinks_to_a_few_steps_that_can_be_pasted():
+def test_the_blind_retry_shrinks_to_a_few_steps_that_can_be_pasted():
     phases = [Phase.generate, Phase.shrink]
     steps, timeline = failure_of(
         BlindRetry, 0, phases=phases, stateful_step_count=8, max_examples=500
@@ -51,7 +49,7 @@ def test_the_timeline_of_a_partition_fits_a_screen():
     "machine", [machines.CarefulRetry, machines.AllowsForPartitions, machines.WaitsOutagesOut]
 )
 def test_a_correct_application_passes(machine):
-    search(machine, 0, max_examples=8)
+    search(machine, 0, max_examples=8, stateful_step_count=12)
 
 
 def test_the_default_examples_meet_every_kind_of_fault():

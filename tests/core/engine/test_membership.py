@@ -157,6 +157,16 @@ def test_failures_back_off_from_100_ms_to_5_s_and_keep_the_cache(random_byte, sh
     assert_next_lookup_at(rig, rig.time + 100 * share)
 
 
+def test_a_back_off_needs_no_randomness():
+    def broken(size):
+        raise OSError(5, "no entropy")
+
+    rig = Rig(servers=(), random_bytes=broken)
+    assert looks_up(rig)
+    rig.resolve_failed()
+    assert_next_lookup_at(rig, 100)
+
+
 def test_timeouts_bring_the_refresh_forward_at_most_once_a_second():
     rig = discovered()
     for second in (1000, 2000):
