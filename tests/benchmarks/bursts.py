@@ -1,6 +1,7 @@
 """10,000 callers at once, on each runtime, under the default 60 ms policy."""
 
 import asyncio
+import errno
 import gc
 import logging
 import socket
@@ -29,7 +30,7 @@ REQUESTS = [[Limit("burst", "1000000/second").per(number)] for number in range(C
 class RefusesLargerBuffer(socket.socket):
     def setsockopt(self, level, option, value):
         if (level, option) == (socket.SOL_SOCKET, socket.SO_RCVBUF):
-            raise OSError("refused")
+            raise OSError(errno.ENOBUFS, "refused")
         super().setsockopt(level, option, value)
 
 

@@ -70,7 +70,7 @@ class Case:
         figures = json.loads(servers.ask(self.process, seconds))
         if figures["failures"]:
             raise click.ClickException(
-                f"{figures['failures']} calls failed: {self.process.args[2]}"
+                f"{figures['failures']} calls failed: {self.process.args[3]}"
             )
         self.cpu.append(figures["cpu"] / len(figures["latencies"]))
         self.rate.append(len(figures["latencies"]) / figures["wall"])
@@ -110,7 +110,8 @@ def start_cases(stack, labels, against):
         responder = responders.get(server)
         python = official_python() if label.startswith("official") else sys.executable
         ports = responder.ports if responder else redis_ports
-        command = (python, CONTENDER, function, servers.KEY, callers, *ports)
+        # Without -P, this folder's redis.py would take the place of the library.
+        command = (python, "-P", CONTENDER, function, servers.KEY, callers, *ports)
         cases[label] = start_case(stack, command, responder)
         if against and label in RUNTIMES:
             path = f"PYTHONPATH={against}{os.pathsep}{against}/adapters"
