@@ -54,7 +54,7 @@ def describe_surface():
             print(list(inspect.signature(method).parameters), inspect.iscoroutinefunction(method))
 
 
-def use_as_the_official_client(servers):
+def use_as_the_official_client(servers, name):
     import asyncio
     import logging
     import os
@@ -66,7 +66,7 @@ def use_as_the_official_client(servers):
 
     logging.disable()
     used = set()
-    key, name = os.environ["RATELIMITLY_AUTH_KEY"], r.__version__
+    key = os.environ["RATELIMITLY_AUTH_KEY"]
     options = {
         "resolver": lambda domain: (
             used.add(domain)
@@ -121,9 +121,9 @@ def test_names_fields_and_signatures_are_the_official_clients():
 def test_a_program_for_the_official_client_prints_the_same():
     with LocalCluster() as cluster:
         servers = [(each.address[1], each.server_id) for each in cluster.endpoints]
-        ours = run_alone(use_as_the_official_client, servers, cluster=cluster)
+        ours = run_alone(use_as_the_official_client, servers, "ours", cluster=cluster)
         theirs = run_alone(
-            use_as_the_official_client, servers, cluster=cluster, python=official_python()
+            use_as_the_official_client, servers, "theirs", cluster=cluster, python=official_python()
         )
     assert ours == theirs
     assert "[(80, False)]" in ours

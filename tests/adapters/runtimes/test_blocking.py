@@ -100,12 +100,16 @@ def close_in_a_signal_handler():
     from ratelimitly.blocking import Client
     from tests.adapters.conformance.world import Tap
 
+    def in_the_send(sent):
+        signal.raise_signal(signal.SIGALRM)
+
+    def in_the_wait(sent):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+
     signal.signal(signal.SIGALRM, lambda *_: client.close())
-    for in_a_send in (True, False):
-        tap = Tap(lambda sent, now=in_a_send: now and signal.raise_signal(signal.SIGALRM))
-        client = Client(policy=default_request_policy(unit_ms=600), socket_factory=tap)
+    for on_send in (in_the_send, in_the_wait):
+        client = Client(policy=default_request_policy(unit_ms=600), socket_factory=Tap(on_send))
         client.warm_up()
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
         assert client.check_rate_limit([Limit("orders", "1/s")])[0] == RCLIENT_ERR_CONFIG
 
 
