@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import socket
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from math import inf
 from time import monotonic
 from typing import Any
@@ -91,10 +92,13 @@ class AsyncioRuntime(AsyncRuntime):
         return asyncio.sleep(0)
 
     async def wait_shielded(self, signal: _FutureSignal, seconds: float) -> BaseException | None:
-        try:
-            await self._sleep(signal, seconds)
-        except asyncio.CancelledError as cancellation:
-            return cancellation
+        # A cancelled scope of anyio's would cancel this task again at every turn of the loop.
+        anyio = sys.modules.get("anyio")
+        with anyio.CancelScope(shield=True) if anyio else nullcontext():
+            try:
+                await self._sleep(signal, seconds)
+            except asyncio.CancelledError as cancellation:
+                return cancellation
         return None
 
     def spawn(self, job: Callable[[], Any]) -> Callback:

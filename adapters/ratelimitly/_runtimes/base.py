@@ -140,9 +140,6 @@ class Runtime(ABC):
 class SyncRuntime(Runtime):
     """A runtime whose callers block, as greenlets do."""
 
-    on_job_end: Callable[[Callback, BaseException | None], None] = staticmethod(do_nothing)
-    """Call this as each job of `spawn` ends, if a signal handler's exception can land in one."""
-
     @abstractmethod
     def wait(self, signal: Any, seconds: float | None) -> None:
         """Return when `signal` is set, or after `seconds` unless that is `None`."""

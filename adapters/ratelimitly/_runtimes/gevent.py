@@ -169,18 +169,10 @@ class GeventRuntime(_NativeIO):
             self._awaiting_lookup.stop()
 
     def spawn(self, job: Callback) -> Callback:
-        def ended(greenlet: Any) -> None:
-            # A signal's exception lands in whichever greenlet runs. A `Timeout` is the job's own.
-            error = greenlet.exception
-            self.on_job_end(job, None if isinstance(error, gevent.Timeout) else error)
-
-        greenlet = self._jobs.spawn(job)
-        greenlet.rawlink(ended)
-        return partial(greenlet.kill, block=False)
+        return partial(self._jobs.spawn(job).kill, block=False)
 
     def close(self) -> None:
         self._awaiting_lookup.stop()
-        self.on_job_end = do_nothing
         if self._jobs:
             self._jobs.kill(block=gevent.getcurrent() not in self._jobs)
 

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -108,11 +109,9 @@ class ThreadRuntime(SyncRuntime):
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            try:
+            with suppress(BaseException):  # a job reports its own failures
                 if not job.cancelled:
                     job.call()
-            except BaseException as error:
-                self.on_job_end(job.call, error)
             job.finished = True
             self._stuck.discard(job)
             del job  # or an idle thread would keep its last batch alive
