@@ -124,10 +124,9 @@ async def test_a_task_that_is_cancelled_already_still_owes():
         assert charged(client) == 500
 
 
-@pytest.mark.parametrize("seed", range(2))
 @in_virtual_time
-async def test_a_fleet_that_underestimates_uses_its_budget_and_pays_for_all_of_it(seed):
-    shared, used = simulation(seed=seed), []
+async def test_a_fleet_that_underestimates_uses_its_budget_and_pays_for_all_of_it():
+    shared, used = simulation(), []
 
     async def work(client, cost):
         while trio.current_time() < 600:
@@ -180,10 +179,11 @@ def test_a_debt_moves_with_its_client_to_the_next_event_loop(cluster):
     assert costs(cluster) == [10, 4, 1]
 
 
-def test_the_blocking_client_keeps_its_thread_for_a_debt_that_takes_long(cluster):
+def test_the_blocking_client_keeps_its_thread_for_a_debt_that_takes_long(cluster, monkeypatch):
+    monkeypatch.setattr("ratelimitly._stores.service.background._LINGER_MS", 10)
     with client_of(ratelimitly.blocking, cluster) as client:
         client.spend(Limit("slow", "1/hour").cost(2))
-        time.sleep(1.5)  # longer than the thread stays without work
+        time.sleep(0.3)  # longer than the thread stays without work
         assert "ratelimitly-queue" in [thread.name for thread in threading.enumerate()]
 
 

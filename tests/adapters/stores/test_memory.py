@@ -268,7 +268,7 @@ def test_a_debt_is_paid_with_no_thread_and_dropped_by_a_reset(client):
     assert threading.active_count() <= threads
 
 
-def test_a_loop_pays_debts_by_its_timer(client):
+def test_a_task_that_acquires_waits_behind_a_debt(client):
     import asyncio
 
     from ratelimitly.asyncio import Client
@@ -286,12 +286,12 @@ def test_a_loop_pays_debts_by_its_timer(client):
 
 def test_when_it_is_full_a_new_bucket_or_guard_gets_no_decision(client, monkeypatch, caplog):
     monkeypatch.setattr(PROCESS, "ledger", Ledger(3, 1, when_full="refuse"))
-    assert client.check(Limit("brief", "1/second"), HOURLY.per(1), HOURLY.per(2))
+    assert client.check(Limit("brief", "1/minute"), HOURLY.per(1), HOURLY.per(2))
     with pytest.raises(NoDecision, match="memory:// is full"):
         client.check(HOURLY.per(3))
     assert "memory:// is full" in caplog.text
     assert client.check(HOURLY.per(1)) and not client.check(HOURLY.per(1).cost(5))
-    memory.advance(2)
+    memory.advance(61)
     assert client.check(HOURLY.per(3))
     assert client.report(Guard("first", 50), 1) and not client.report(Guard("second", 50), 99)
     with pytest.raises(NoDecision, match="memory:// is full"):

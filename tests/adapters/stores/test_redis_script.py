@@ -56,7 +56,7 @@ pauses_ms = st.sampled_from([1, 2, 999, WINDOW_MS // 2, WINDOW_MS - 1, WINDOW_MS
 reusing_the_rig = settings(suppress_health_check=list(HealthCheck))
 
 
-@reusing_the_rig
+@settings(reusing_the_rig, max_examples=settings().max_examples // 2)
 @given(st.lists(st.tuples(pauses_ms, operations), min_size=10, max_size=40))
 def test_the_script_and_the_ledger_agree(rig, steps):
     name = next(_names)

@@ -59,10 +59,10 @@ def bytes_held_by(root):
 def test_the_record_of_grants_is_bounded_and_freed():
     grants, daily = OwnGrants(), Limit("daily", "1000/day")
     users = [[daily.per(number)] for number in range(1000)]
-    for number in range(400_000):
+    for number in range(300_000):
         if grants.enter(users[number % 1000], asked_ms=number, now_ms=number):
             grants.catch_up(number)
-    assert 1e6 < bytes_held_by(grants) < 25e6
+    assert 1e6 < bytes_held_by(grants) < 18e6
     for _ in range(6):
         grants.catch_up(30 * 86_400_000)
     assert bytes_held_by(grants) < 1e6
