@@ -16,7 +16,7 @@ from .servers import running
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="servers inherit a socket")
 
-GUNICORN = "gunicorn --preload --threads 8 --keep-alive 120 --graceful-timeout 0 --bind fd://{fd}"
+GUNICORN = "gunicorn --preload --threads 8 --keep-alive 120 --bind fd://{fd}"
 PLANS = {
     "fastapi": "uvicorn --workers 2 --timeout-keep-alive 120 --timeout-worker-healthcheck 60 "
     "--fd {fd} plans_fastapi:app",
