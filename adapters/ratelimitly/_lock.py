@@ -95,7 +95,10 @@ class Lock:
 
     def soon(self, work: Callable[..., object], /, *arguments: Any) -> None:
         """As `run`, for work that needs no answer."""
-        self.now_or_after(partial(self.run, work, *arguments))
+        try:
+            self.run(work, *arguments)
+        except LockBusy:
+            self._postponed.append(partial(self.run, work, *arguments))
 
     def _run_postponed(self) -> None:
         for _ in range(len(self._postponed)):

@@ -62,18 +62,25 @@ class Reply(NamedTuple):
 
 
 class RedisDecision(Decision):
-    __slots__ = ()
+    __slots__ = ("_fields",)
 
-    def __init__(self, reply: Reply) -> None:
-        _, parts, limits, guards, spends, data = reply
+    def __init__(self, *fields: Any) -> None:
+        """They are those of a `Reply`."""
+        _, parts, limits, guards, spends, data = self._fields = fields
         server_id = _SERVER_ID if parts else 0
-        result = lazy_result(data[0] == GRANTED, server_id, False, Reply.entries, reply)
+        result = lazy_result(data[0] == GRANTED, server_id, False, _entries, fields)
         Decision.__init__(self, result, limits, guards)
-        self._receipt = reply
         if not spends:
             self._settled = None
 
+    def reply(self) -> Reply:
+        return Reply(*self._fields)
+
     def _known_waits(self) -> Waits:
         if callable(self._waits):
-            self._waits = self._receipt.waits()
+            self._waits = self.reply().waits()
         return self._waits
+
+
+def _entries(fields: tuple[Any, ...]) -> Entries:
+    return Reply(*fields).entries()

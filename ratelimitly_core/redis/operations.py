@@ -8,10 +8,11 @@ from typing import Any, TypeAlias, TypeVar
 
 from .._values import ServiceLatencyReport
 from ..arguments import Amount
+from ..decision import Decision
 from ..errors import NoDecision
 from ..limits import Limit
 from ..settling import Spent
-from .decision import Reply
+from .decision import RedisDecision
 from .requests import (
     GRANTED,
     ROW,
@@ -91,9 +92,9 @@ class Operations:
             raise failure
         return outcomes
 
-    def refund(self, receipt: object, amounts: list[Amount]) -> Conversation[bool]:
+    def refund(self, grant: Decision, amounts: list[Amount]) -> Conversation[bool]:
         """False for a grant from another store, or under another prefix."""
-        rows = receipt.rows() if isinstance(receipt, Reply) else {}
+        rows = grant.reply().rows() if isinstance(grant, RedisDecision) else {}
         parts = {self._keys.of_bucket(each[0]): describe_bucket(*each) for each in amounts}
         if not parts.keys() <= rows.keys():
             return False

@@ -14,7 +14,7 @@ from ratelimitly_core.redis.operations import Conversation
 from ratelimitly_core.redis.requests import Parts
 
 from .location import Address, Location
-from .server import Exchange, RedisNode, Threads
+from .server import Command, Exchange, RedisNode, Threads
 
 SCRIPT = files("ratelimitly_core.redis").joinpath("script.lua").read_bytes()
 
@@ -44,32 +44,38 @@ class Router:
     def servers(self) -> list[RedisNode]:
         return list(self._servers.values())
 
+    def server_for(self, parts: Parts) -> RedisNode | None:
+        """Where one call of the script can serve all these keys, if it can."""
+        if self.slot_of is None:
+            return self._first if parts else None
+        slots = set(map(self.slot_of, parts))
+        return self._owners[slots.pop()] or self._first if len(slots) == 1 else None
+
+    def command(self, operation: bytes, parts: Parts) -> Command:
+        # All bytes, because hiredis crashes if a signal's handler raises while it formats an int.
+        return b"EVALSHA", self._digest, b"%d" % len(parts), *parts, operation, *parts.values()
+
     def run_script(self, operation: bytes, parts: Parts) -> Conversation[bytes]:
-        slot = self.slot_of(next(iter(parts))) if self.slot_of else None
-        server = self._first if slot is None else self._owners[slot] or self._first
-        script: tuple[bytes, object] = b"EVALSHA", self._digest
-        # As bytes, because hiredis crashes if a signal's handler raises while it formats an int.
-        count = b"%d" % len(parts)
-        first_commands: list[tuple[Any, ...]] = []
+        server, command = self.server_for(parts), self.command(operation, parts)
+        assert server is not None
+        is_cluster = self.slot_of is not None
+        first_commands: list[Command] = []
         failures: dict[RedisNode, NoDecision] = {}
         for _ in range(_MOST_TRIES):
-            reply = yield (
-                server,
-                [*first_commands, (*script, count, *parts, operation, *parts.values())],
-            )
+            reply = yield server, [*first_commands, command]
             if type(reply) is bytes:
                 return reply
             if isinstance(reply, redis.exceptions.NoScriptError):
-                script = b"EVAL", self._script  # which also loads it, and needs no SCRIPT command
+                command = b"EVAL", self._script, *command[2:]  # which loads it, without SCRIPT
                 continue
             failure = reply if isinstance(reply, NoDecision) else SendFailed(server.explain(reply))
-            if slot is not None and isinstance(reply, redis.exceptions.AskError):
+            if is_cluster and isinstance(reply, redis.exceptions.AskError):
                 server, first_commands = self._redirect(server, reply)
                 if server in failures:
                     raise failures[server]
             elif isinstance(reply, redis.ReadOnlyError) and server not in failures:
                 failures[server] = failure  # once more, on a new connection
-            elif slot is not None and failure is reply and not failure.may_have_charged:
+            elif is_cluster and failure is reply and not failure.may_have_charged:
                 failures[server] = failure
                 # Any other node will say who has the slot now.
                 if not (others := [each for each in self.servers if each not in failures]):
@@ -82,7 +88,7 @@ class Router:
             failure = SendFailed(f"the nodes of {self._location.name} disagree on who has a slot")
         raise failure
 
-    def _redirect(self, asked: RedisNode, reply: Any) -> tuple[RedisNode, list[tuple[Any, ...]]]:
+    def _redirect(self, asked: RedisNode, reply: Any) -> tuple[RedisNode, list[Command]]:
         owner = self._named_by(asked, reply.host, reply.port)
         if not isinstance(reply, redis.exceptions.MovedError):
             return owner, [(b"ASKING",)]  # the slot is on its way there

@@ -26,7 +26,7 @@ from ..._runtimes.base import Callback, do_nothing
 from .causes import explain
 from .location import Address, Location
 
-Commands = list[tuple[Any, ...]]
+Command = tuple[bytes, ...]
 
 _MOST_IDLE = 8
 _LARGEST_BATCH = 512
@@ -53,7 +53,7 @@ class Exchange:
 
     server: "RedisNode | None" = None
     """Where the next commands go, or `None` once it has ended."""
-    commands: Commands
+    commands: list[Command]
     result: Any = None
     error: NoDecision | None = None
 
@@ -77,15 +77,6 @@ class Exchange:
             self.error = error
         self.server = None
 
-    def run_here(self, seconds: float) -> None:
-        """For a caller that may block: go on for as long as there are idle connections."""
-        now = monotonic()
-        deadline = now + seconds
-        while (server := self.server) is not None and (connection := server.borrow(now)):
-            self.was_sent = True
-            reply, now = server.ask(connection, self.commands, now, deadline)
-            self.receive(reply)
-
     def hand_over(self) -> None:
         """Leave the rest to the servers' threads."""
         while self.server is not None:
@@ -100,7 +91,7 @@ class RedisNode:
         self.address = address
         self.name = location.name_of(address)
         self._location = location
-        self._whole_wait_seconds = location.seconds * 0.99
+        self._location_seconds = location.seconds
         self._threads = threads
         self._queue = threads.new_queue()
         self._idle: deque[tuple[AbstractConnection, float]] = deque()
@@ -112,42 +103,32 @@ class RedisNode:
 
     # For callers
 
-    def borrow(self, now: float) -> AbstractConnection | None:
-        """Only one that has just been used. A quiet program can afford the way by the thread."""
-        try:
-            connection, since = self._idle.pop()
-        except IndexError:
+    def ask(self, command: Command, started: float, seconds: float) -> object:
+        """For a caller that may block: the reply, or `None` if no connection is at hand."""
+        if (connection := self._borrow(started)) is None:
             return None
-        if now - since < _SURELY_OPEN_SECONDS:
-            return connection
-        self._idle.append((connection, since))
-        return None
-
-    def ask(
-        self, connection: AbstractConnection, commands: Commands, started: float, deadline: float
-    ) -> tuple[object, float]:
-        """The last reply on a borrowed connection, and the time when it came."""
         try:
-            for command in commands:
-                connection.send_packed_command(connection.pack_command(*command), False)
-            seconds = deadline - started
-            if seconds < self._whole_wait_seconds and not connection.can_read(max(0, seconds)):
+            connection.send_packed_command(connection.pack_command(*command), False)
+            if seconds < self._location_seconds and not connection.can_read(seconds):
                 raise redis.TimeoutError
-            reply = _read_last(connection, commands)
+            reply = connection.read_response()
+        except redis.ResponseError as error:
+            self._give_back(connection, isinstance(error, redis.ReadOnlyError))
+            return error
         except redis.RedisError as error:
             failure = error
         except BaseException:
             connection.disconnect()
             raise
         else:
-            return reply, self._give_back(connection, type(reply) is redis.ReadOnlyError)
+            self._give_back(connection, False)
+            return reply
         connection.disconnect()
-        is_timeout, now = isinstance(failure, redis.TimeoutError), monotonic()
-        if now < deadline - _CLOCK_SLACK_SECONDS:
+        if monotonic() < started + seconds - _CLOCK_SLACK_SECONDS:
             _raise_any_interrupt(failure)
-        if not is_timeout or seconds >= self._whole_wait_seconds:  # a short wait says little
-            self._note_failure(failure, started)
-        return self._no_reply(failure), now
+        if seconds >= self._location_seconds or not isinstance(failure, redis.TimeoutError):
+            self._note_failure(failure, started)  # a caller's own short wait says little
+        return self._no_reply(failure)
 
     def submit(self, exchange: Exchange) -> NoDecision | None:
         """Queue it for the thread, or say why not."""
@@ -193,7 +174,7 @@ class RedisNode:
         started = monotonic()
         replies: list[object] = []
         try:
-            connection = self.borrow(started) or self._find_open() or self._connect()
+            connection = self._borrow(started) or self._find_open() or self._connect()
         except Exception as error:  # TLS and name lookups have errors of their own
             self._note_failure(error, started)
             replies = [SendFailed(self._cause) for _ in batch]
@@ -243,14 +224,24 @@ class RedisNode:
 
     # For both
 
-    def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> float:
-        self._idle.append((connection, now := monotonic()))
+    def _borrow(self, now: float) -> AbstractConnection | None:
+        """Only one that has just been used. A quiet program can afford the way by the thread."""
+        try:
+            connection, since = self._idle.pop()
+        except IndexError:
+            return None
+        if now - since < _SURELY_OPEN_SECONDS:
+            return connection
+        self._idle.append((connection, since))
+        return None
+
+    def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> None:
+        self._idle.append((connection, monotonic()))
         if is_demoted or self._is_closed:  # the next connection finds the address again
             self.drop_connections()
         elif len(self._idle) > _MOST_IDLE:
             with suppress(IndexError):
                 self._idle.popleft()[0].disconnect()
-        return now
 
     def _note_failure(self, error: Exception, started: float) -> None:
         self.drop_connections()
@@ -273,7 +264,7 @@ def _claim(exchange: Exchange) -> bool:
     return has_begun or not exchange.is_withdrawn
 
 
-def _read_last(connection: AbstractConnection, commands: Commands) -> object:
+def _read_last(connection: AbstractConnection, commands: list[Command]) -> object:
     reply: object = None
     for _ in commands:
         try:

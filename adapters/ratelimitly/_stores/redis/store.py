@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from time import monotonic
+from typing import Any, NoReturn, Self, TypeVar
 
 from ratelimitly_core import (
     ClientClosed,
@@ -15,7 +16,7 @@ from ratelimitly_core import (
     TimedOut,
 )
 from ratelimitly_core.arguments import Amount, Query
-from ratelimitly_core.redis.decision import RedisDecision, Reply
+from ratelimitly_core.redis.decision import RedisDecision
 from ratelimitly_core.redis.known_waits import KnownWaits
 from ratelimitly_core.redis.operations import Conversation, Operations
 from ratelimitly_core.redis.requests import GRANTED, Keys, Parts
@@ -50,8 +51,8 @@ class RedisStore(Store):
         location: Location = settings.location
         prefixes = settings.key_prefix, location.key_prefix, _DEFAULT_PREFIX
         self._keys = Keys(next(each for each in prefixes if each is not None).encode())
-        self._longest_ms = location.seconds * 1000
-        self._callers_may_block = type(runtime) is ThreadRuntime
+        self._seconds = location.seconds
+        self._lends_connections = type(runtime) is ThreadRuntime
         self._waiters = Waiters(runtime)
         self._router = Router(location, self._waiters)
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
@@ -64,62 +65,67 @@ class RedisStore(Store):
         settings.dns_srv = settings.location.name
 
     def take(self, query: Query, operation: bytes = b"take") -> Decision:
-        parts, wait_ms, exchange = self._begin(query, operation)
+        limits, guards, _, timeout_ms = query
+        parts, started = self._keys.of_request(limits, guards), monotonic()
+        seconds = self._seconds if timeout_ms is None else min(timeout_ms / 1000, self._seconds)
+        reply = None
+        if self._lends_connections and (server := self._router.server_for(parts)):
+            reply = server.ask(self._router.command(operation, parts), started, seconds)
+            if type(reply) is bytes:
+                return self._decision(query, parts, operation, reply)
+        exchange = self._exchange(operation, parts, seconds - (monotonic() - started))
         try:
-            if self._callers_may_block:
-                exchange.run_here(wait_ms / 1000)
-            if exchange.server is not None or not self._callers_may_block:
-                self._waiters.block(exchange)
+            if reply is not None:
+                exchange.receive(reply)
+            self._waiters.block(exchange)
         except BaseException:
             self._withdraw(exchange, "cancelled")
             raise
-        return self._decision(exchange, query, parts, operation)
+        return self._decision(query, parts, operation, exchange.result or self._fail(exchange))
 
     async def take_async(self, query: Query, operation: bytes = b"take") -> Decision:
         if (pending := self.runtime.before_call()) is not None:
             await pending
-        parts, _, exchange = self._begin(query, operation)
+        limits, guards, _, timeout_ms = query
+        parts = self._keys.of_request(limits, guards)
+        seconds = self._seconds if timeout_ms is None else min(timeout_ms / 1000, self._seconds)
+        exchange = self._exchange(operation, parts, seconds)
         try:
             await self.runtime.wait(self._waiters.hand_over(exchange), None)
         except BaseException:
             self._withdraw(exchange, "cancelled")
             raise
-        return self._decision(exchange, query, parts, operation)
+        return self._decision(query, parts, operation, exchange.result or self._fail(exchange))
 
     def peek(self, query: Query) -> Steps[Decision]:
         take = self.take_async if isinstance(self.runtime, AsyncRuntime) else self.take
         decision: Decision = yield partial(take, query, b"peek")
         return decision
 
-    def _begin(self, query: Query, operation: bytes) -> tuple[Parts, float, Exchange]:
-        parts, wait_ms = self._keys.of_request(query[0], query[1]), self._longest_ms
-        if query[3] is not None and query[3] < wait_ms:
-            wait_ms = query[3]
+    def _exchange(self, operation: bytes, parts: Parts, seconds: float) -> Exchange:
         if self.queue.closed:
-            plan = _refuse()
-        elif parts and self._router.slot_of is None:
-            plan = self._router.run_script(operation, parts)
+            exchange = Exchange(_refuse())
+        elif self._router.server_for(parts):
+            exchange = Exchange(self._router.run_script(operation, parts))
         else:
-            plan = self._operations.decide(operation, parts)
-        exchange = Exchange(plan)
-        exchange.deadline_ms = self.now_ms() + wait_ms
-        return parts, wait_ms, exchange
+            exchange = Exchange(self._operations.decide(operation, parts))
+        exchange.deadline_ms = self.now_ms() + seconds * 1000
+        return exchange
 
-    def _decision(
-        self, exchange: Exchange, query: Query, parts: Parts, operation: bytes
-    ) -> Decision:
-        if (data := exchange.result) is None:
-            exchange.is_withdrawn = True
-            error = self._failure(exchange)
-            self._withdraw(exchange, "timeouts" if isinstance(error, TimedOut) else "failed")
-            raise error
-        reply = Reply(self._keys, parts, query[0], query[1], operation == b"take", data)
-        self._count("granted" if data[0] == GRANTED else "denied")
+    def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:
+        decision = RedisDecision(self._keys, parts, query[0], query[1], operation == b"take", data)
+        STATE_LOCK.soon(self._add_one, "granted" if data[0] == GRANTED else "denied")
         if not self.queue.room.is_empty:
-            self.grants.note(reply, now_ms=self.now_ms())
+            self.grants.note(decision.reply(), now_ms=self.now_ms())
         if self._owed:
             self._pay()
-        return RedisDecision(reply)
+        return decision
+
+    def _fail(self, exchange: Exchange) -> NoReturn:
+        exchange.is_withdrawn = True
+        error = self._failure(exchange)
+        self._withdraw(exchange, "timeouts" if isinstance(error, TimedOut) else "failed")
+        raise error
 
     def _withdraw(self, exchange: Exchange, outcome: str) -> None:
         exchange.is_withdrawn = True
@@ -138,7 +144,7 @@ class RedisStore(Store):
         self._waiters.post(Exchange(self._operations.spend(amounts, self._keep)))
 
     def refund(self, grant: Decision, amounts: list[Amount]) -> Steps[bool]:
-        is_refunded = yield from self._call(self._operations.refund(grant._receipt, amounts))
+        is_refunded = yield from self._call(self._operations.refund(grant, amounts))
         self.tokens_returned([limit for limit, _ in amounts])
         return is_refunded
 
@@ -179,7 +185,7 @@ class RedisStore(Store):
     def _call(self, plan: Conversation[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
         """It is left to a thread, so that neither an interrupt nor a cancellation cuts it short."""
         exchange = Exchange(_refuse() if self.queue.closed else plan)
-        exchange.deadline_ms = self.now_ms() + max(self._longest_ms, least_wait_ms)
+        exchange.deadline_ms = self.now_ms() + max(self._seconds * 1000, least_wait_ms)
         if isinstance(self.runtime, AsyncRuntime):
             yield partial(self.runtime.wait, self._waiters.hand_over(exchange), None)
         else:
@@ -237,14 +243,16 @@ class RedisStore(Store):
 
     def drain(self) -> Steps[None]:
         self.queue.close()
+        self._lends_connections = False
         self._pay()
-        deadline_ms = self.now_ms() + self._longest_ms
+        deadline_ms = self.now_ms() + self._seconds * 1000
         yield self.runtime.checkpoint
         while self._waiters.exchanges and self.now_ms() < deadline_ms and not self.is_nested():
             yield partial(self.runtime.wait, self.runtime.new_signal(), _DRAIN_POLL_SECONDS)
 
     def _close(self, later: bool) -> None:
         self.queue.close()
+        self._lends_connections = False
         self._stop_threads()
         self._waiters.close()
         if owed := list(self._owed.values()):

@@ -1,4 +1,4 @@
-"""The Redis store beside the fixed window of `limits`: `python -m tests.benchmarks.redis`.
+"""The Redis store beside the fixed window of `limits`: `python -m tests.benchmarks.redis_store`.
 
 Both use one server and take turns. A ratio is the median of the turns' ratios of this process's
 CPU time. The server's own time comes from its command statistics.
