@@ -1,8 +1,8 @@
 """Redis as a store: who waits for an exchange, for how long, and what is owed after an outage."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from time import monotonic
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -40,6 +40,18 @@ _WARM_UP_MS = 5000
 _DRAIN_POLL_SECONDS = 0.002
 _MOST_BUCKETS_OWED = 16_384
 _BUCKETS_IN_A_PAYMENT = 32
+_OUTCOMES = "granted", "denied", "timeouts", "failed", "cancelled"
+_COUNTED = *_OUTCOMES, "reports_sent", "reports_failed"
+
+
+class _Tally:
+    """A count that threads share without a lock. Reading it adds one too, which is taken off."""
+
+    def __init__(self) -> None:
+        self.add_one, self._add_reading = count().__next__, count().__next__
+
+    def total(self) -> int:
+        return self.add_one() - self._add_reading()
 
 
 class RedisStore(Store):
@@ -56,7 +68,9 @@ class RedisStore(Store):
         self._waiters = Waiters(runtime)
         self._router = Router(location, self._waiters)
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
-        self._counts: Counter[str] = previous._counts if previous else Counter()
+        self._counts: dict[str, _Tally] = (
+            previous._counts if previous else {name: _Tally() for name in _COUNTED}
+        )
         # What was spent while the server was out of reach. It changes under the lock.
         self._owed: dict[bytes, Amount] = previous._owed if previous else {}
 
@@ -114,7 +128,7 @@ class RedisStore(Store):
 
     def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:
         decision = RedisDecision(self._keys, parts, query[0], query[1], operation == b"take", data)
-        STATE_LOCK.soon(self._add_one, "granted" if data[0] == GRANTED else "denied")
+        self._counts["granted" if data[0] == GRANTED else "denied"].add_one()
         if not self.queue.room.is_empty:
             self.grants.note(decision.reply(), now_ms=self.now_ms())
         if self._owed:
@@ -130,7 +144,7 @@ class RedisStore(Store):
     def _withdraw(self, exchange: Exchange, outcome: str) -> None:
         exchange.is_withdrawn = True
         self._waiters.exchanges.discard(exchange)
-        self._count(outcome)
+        self._counts[outcome].add_one()
 
     def spend(self, amounts: list[Amount]) -> Steps[Spent]:
         outcomes = yield from self._call(self._operations.spend(amounts, self._keep))
@@ -165,18 +179,17 @@ class RedisStore(Store):
         try:
             yield from self._operations.report(samples)
         except NoDecision:
-            self._count("reports_failed")
+            self._counts["reports_failed"].add_one()
             raise
-        self._count("reports_sent")
+        self._counts["reports_sent"].add_one()
 
     def warm_up(self) -> Steps[None]:
         return self._call(self._operations.warm_up(), _WARM_UP_MS)
 
     def statistics(self) -> Statistics:
-        counts: dict[str, Any] = self._counts.copy()
-        ends = ("granted", "denied", "timeouts", "failed", "cancelled")
+        counts: dict[str, Any] = {name: tally.total() for name, tally in self._counts.items()}
         return Statistics(
-            requests=sum(counts[each] for each in ends),
+            requests=sum(counts[each] for each in _OUTCOMES),
             in_flight=len(self._waiters.exchanges),
             endpoints=len(self._router.servers),
             **counts,
@@ -208,12 +221,6 @@ class RedisStore(Store):
         if not isinstance(error, ClientClosed):
             self.warn(type(error), f"no decision: {error}")
         return error
-
-    def _count(self, name: str) -> None:
-        STATE_LOCK.soon(self._add_one, name)
-
-    def _add_one(self, name: str) -> None:
-        self._counts[name] += 1
 
     # Debts of an outage, which the next call that is answered pays
 
