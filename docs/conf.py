@@ -4,7 +4,7 @@ import django
 from django.conf import settings
 
 # The throttles read their settings when their attributes are looked at.
-settings.configure(RATELIMITLY={"ON_UNAVAILABLE": "local"})
+settings.configure(RATELIMITLY={"CLIENT": "memory://", "ON_UNAVAILABLE": "local"})
 django.setup()
 
 project = "ratelimitly-core"

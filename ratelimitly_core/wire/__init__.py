@@ -1,3 +1,1 @@
 """Bytes to values and back, for both directions. Internal: docs/wire-format.md has the layout."""
-
-__all__: list[str] = []

@@ -110,7 +110,6 @@ def start_cases(stack, labels, against):
         responder = responders.get(server)
         python = official_python() if label.startswith("official") else sys.executable
         ports = responder.ports if responder else redis_ports
-        # Without -P, this folder's redis.py would take the place of the library.
         command = (python, "-P", CONTENDER, function, servers.KEY, callers, *ports)
         cases[label] = start_case(stack, command, responder)
         if against and label in RUNTIMES:

@@ -121,6 +121,11 @@ class BaseClient:
         """Whether `settle` can lower a cost, and `reset` can empty a bucket."""
         return self._session.store_class.can_refund
 
+    @property
+    def _has_own_deadline(self) -> bool:
+        """Whether a call without `timeout` ends within about a second, whatever the load."""
+        return self._session.settings.location is not None
+
     def _now_ms(self) -> float:
         return self._store().now_ms()
 

@@ -219,8 +219,8 @@ class BaseJudge(Generic[_Client]):
 
     def _check(self, items: Sequence[Limit | Guard], label: str | None) -> Any:
         timeout = self._timeout
-        if timeout is None and self._client._session.settings.location is None:
-            timeout = self._default_timeout()  # a store's URL brings a deadline of its own
+        if timeout is None and not self._client._has_own_deadline:
+            timeout = self._default_timeout()
         return self._client.check(*items, label=label, timeout=timeout)
 
     def _default_timeout(self) -> float:
