@@ -1,6 +1,6 @@
 """The Redis store beside the fixed window of `limits`: `python -m tests.benchmarks.redis_store`.
 
-Both use one server and take turns. A ratio is the median of the turns' ratios of this process's
+Both use one server, cycle through 4,096 buckets, and take turns. A ratio is the median of the turns' ratios of this process's
 CPU time. The server's own time comes from its command statistics.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import statistics
 import sys
 import time
+from itertools import cycle
 
 import limits
 import limits.aio.storage
@@ -18,9 +19,11 @@ from ratelimitly.asyncio import Client as AsyncClient
 from ratelimitly.blocking import Client
 from tests.support.redis_server import RedisServer
 
-TURNS, CALLS, CROWD = 21, 1024, 256
+TURNS, CALLS, CROWD = 41, 1024, 256
 RATE = "100000000/minute"
 LIMIT, ITEM = Limit("api", RATE), limits.parse(RATE)
+USERS = cycle([str(number) for number in range(4096)])
+BUCKETS = cycle([LIMIT.per(number) for number in range(4096)])
 
 
 def cpu_us(work):
@@ -43,8 +46,8 @@ def compare_blocking(server):
     with Client(server.url) as client:
         compare(
             "a lone blocking call",
-            lambda: [client.check(LIMIT.per("ann")) for _ in range(CALLS)],
-            lambda: [hit(ITEM, "api", "ann") for _ in range(CALLS)],
+            lambda: [client.check(next(BUCKETS)) for _ in range(CALLS)],
+            lambda: [hit(ITEM, "api", next(USERS)) for _ in range(CALLS)],
         )
 
 
@@ -66,8 +69,8 @@ def compare_on_asyncio(server):
         for title, callers in (("a lone asyncio call", 1), (f"{CROWD} asyncio callers", CROWD)):
             compare(
                 title,
-                lambda n=callers: runner.run(crowd(lambda: client.check(LIMIT.per("ann")), n)),
-                lambda n=callers: runner.run(crowd(lambda: hit(ITEM, "api", "ann"), n)),
+                lambda n=callers: runner.run(crowd(lambda: client.check(next(BUCKETS)), n)),
+                lambda n=callers: runner.run(crowd(lambda: hit(ITEM, "api", next(USERS)), n)),
             )
         runner.run(client.aclose())
 

@@ -18,7 +18,7 @@ def choose_store(key: str) -> tuple[type[Store], AuthKeyInfo, Any]:
 
             return MemoryStore, NO_KEY, None
         if url_in(key):
-            with needs_extra("redis"):
+            with needs_extra("redis"), needs_extra("redis", "hiredis"):
                 from .redis.location import read_location
                 from .redis.store import RedisStore
 

@@ -73,7 +73,7 @@ def examine(
             fix = f"To share limits between processes, set {KEY_VARIABLE} to a Redis URL or a key."
             return Examination([Finding("key", "warning", detail, fix)])
         if url_in(text):
-            with needs_extra("redis"):
+            with needs_extra("redis"), needs_extra("redis", "hiredis"):
                 from ._redis_examination import examine_redis
 
             return Examination(examine_redis(url_in(text), probes))

@@ -50,6 +50,11 @@ class Location:
         """The longest that a call takes."""
         return float(self.options["socket_timeout"])
 
+    @property
+    def is_plain(self) -> bool:
+        """One server, without TLS."""
+        return self.kind in ("server", "unix") and self.connection_class is not redis.SSLConnection
+
     def name_of(self, address: Address | None) -> str:
         if self.kind == "cluster" and address is not None:
             return f"the cluster's node {address[0]}:{address[1]}"

@@ -34,7 +34,7 @@ class Router:
         self._servers: dict[Address | None, RedisNode] = {}
         has_addresses = location.kind in ("server", "cluster")
         seeds = [self._server_at(each) for each in location.addresses] if has_addresses else []
-        self._first = seeds[0] if seeds else self._server_at(None)
+        self.first = seeds[0] if seeds else self._server_at(None)
         self._owners: list[RedisNode | None] = (
             [None] * REDIS_CLUSTER_HASH_SLOTS if self.slot_of else []
         )
@@ -47,9 +47,9 @@ class Router:
     def server_for(self, parts: Parts) -> RedisNode | None:
         """Where one call of the script can serve all these keys, if it can."""
         if self.slot_of is None:
-            return self._first if parts else None
+            return self.first if parts else None
         slots = set(map(self.slot_of, parts))
-        return self._owners[slots.pop()] or self._first if len(slots) == 1 else None
+        return self._owners[slots.pop()] or self.first if len(slots) == 1 else None
 
     def command(self, operation: bytes, parts: Parts) -> Command:
         # All bytes, because hiredis crashes if a signal's handler raises while it formats an int.
@@ -81,7 +81,7 @@ class Router:
                 if not (others := [each for each in self.servers if each not in failures]):
                     break
                 server, first_commands = choice(others), []
-                self._first = server
+                self.first = server
             else:
                 break
         else:

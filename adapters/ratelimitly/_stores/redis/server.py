@@ -13,8 +13,9 @@ from contextlib import suppress
 from math import inf
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+import hiredis
 import redis
 from redis.connection import AbstractConnection
 
@@ -27,13 +28,14 @@ from .causes import explain
 from .location import Address, Location
 
 Command = tuple[bytes, ...]
+pack_command = cast(Callable[[Command], bytes], hiredis.pack_command)  # its stub allows one word
 
 _MOST_IDLE = 8
 _LARGEST_BATCH = 512
 _KNOWN_DOWN_SECONDS = 1.0
 _SLOW_FAILURE_SECONDS = 0.1
-_SURELY_OPEN_SECONDS = 0.01
-_LONGEST_IDLE_SECONDS = 60.0  # firewalls and load balancers forget idle connections in silence
+SURELY_OPEN_SECONDS = 0.01
+LONGEST_IDLE_SECONDS = 60.0  # firewalls and load balancers forget idle connections in silence
 _CLOCK_SLACK_SECONDS = 0.02
 
 
@@ -108,7 +110,7 @@ class RedisNode:
         if (connection := self._borrow(started)) is None:
             return None
         try:
-            connection.send_packed_command(connection.pack_command(*command), False)
+            connection.send_packed_command([pack_command(command)], False)
             if seconds < self._location_seconds and not connection.can_read(seconds):
                 raise redis.TimeoutError
             reply = connection.read_response()
@@ -126,9 +128,14 @@ class RedisNode:
         connection.disconnect()
         if monotonic() < started + seconds - _CLOCK_SLACK_SECONDS:
             _raise_any_interrupt(failure)
-        if seconds >= self._location_seconds or not isinstance(failure, redis.TimeoutError):
-            self._note_failure(failure, started)  # a caller's own short wait says little
-        return self._no_reply(failure)
+        return self.note_lost_reply(failure, started, seconds)
+
+    def note_lost_reply(
+        self, error: redis.RedisError, started: float, seconds: float
+    ) -> NoDecision:
+        if seconds >= self._location_seconds or not isinstance(error, redis.TimeoutError):
+            self._note_failure(error, started)  # a caller's own short wait says little
+        return self._no_reply(error)
 
     def submit(self, exchange: Exchange) -> NoDecision | None:
         """Queue it for the thread, or say why not."""
@@ -181,8 +188,8 @@ class RedisNode:
         else:
             batch = [each for each in batch if _claim(each)]
             try:
-                commands = [command for each in batch for command in each.commands]
-                connection.send_packed_command(connection.pack_commands(commands), False)
+                packed = [pack_command(command) for each in batch for command in each.commands]
+                connection.send_packed_command([b"".join(packed)], False)
                 for each in batch:
                     replies.append(_read_last(connection, each.commands))
             except redis.RedisError as error:
@@ -204,7 +211,7 @@ class RedisNode:
             while True:
                 connection, since = self._idle.pop()
                 with suppress(redis.RedisError):
-                    if monotonic() - since < _LONGEST_IDLE_SECONDS and not connection.can_read():
+                    if monotonic() - since < LONGEST_IDLE_SECONDS and not connection.can_read():
                         return connection
                 connection.disconnect()
         return None
@@ -230,7 +237,7 @@ class RedisNode:
             connection, since = self._idle.pop()
         except IndexError:
             return None
-        if now - since < _SURELY_OPEN_SECONDS:
+        if now - since < SURELY_OPEN_SECONDS:
             return connection
         self._idle.append((connection, since))
         return None

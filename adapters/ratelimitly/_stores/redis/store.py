@@ -24,10 +24,12 @@ from ratelimitly_core.settling import Spent
 from ratelimitly_core.steps import Steps
 
 from ..._lock import STATE_LOCK
+from ..._runtimes.asyncio import AsyncioRuntime
 from ..._runtimes.base import AsyncRuntime
 from ..._runtimes.threads import ThreadRuntime
 from ..base import FORGIVEN, Store
 from ..settings import Settings
+from .asyncio_connection import AsyncioConnection
 from .location import Location
 from .routing import Router
 from .server import Exchange
@@ -67,6 +69,9 @@ class RedisStore(Store):
         self._lends_connections = type(runtime) is ThreadRuntime
         self._waiters = Waiters(runtime)
         self._router = Router(location, self._waiters)
+        self._own_connection = None
+        if isinstance(runtime, AsyncioRuntime) and location.is_plain:
+            self._own_connection = AsyncioConnection(location, self._router.first)
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
         self._counts: dict[str, _Tally] = (
             previous._counts if previous else {name: _Tally() for name in _COUNTED}
@@ -87,10 +92,8 @@ class RedisStore(Store):
             reply = server.ask(self._router.command(operation, parts), started, seconds)
             if type(reply) is bytes:
                 return self._decision(query, parts, operation, reply)
-        exchange = self._exchange(operation, parts, seconds - (monotonic() - started))
+        exchange = self._exchange(operation, parts, started + seconds, reply)
         try:
-            if reply is not None:
-                exchange.receive(reply)
             self._waiters.block(exchange)
         except BaseException:
             self._withdraw(exchange, "cancelled")
@@ -101,9 +104,18 @@ class RedisStore(Store):
         if (pending := self.runtime.before_call()) is not None:
             await pending
         limits, guards, _, timeout_ms = query
-        parts = self._keys.of_request(limits, guards)
+        parts, started = self._keys.of_request(limits, guards), monotonic()
         seconds = self._seconds if timeout_ms is None else min(timeout_ms / 1000, self._seconds)
-        exchange = self._exchange(operation, parts, seconds)
+        reply, own = None, self._own_connection
+        if own and parts and not (own.is_busy or self._waiters.exchanges or self.queue.closed):
+            try:
+                reply = await own.ask(self._router.command(operation, parts), started, seconds)
+            except BaseException:
+                self._counts["cancelled"].add_one()
+                raise
+            if type(reply) is bytes:
+                return self._decision(query, parts, operation, reply)
+        exchange = self._exchange(operation, parts, started + seconds, reply)
         try:
             await self.runtime.wait(self._waiters.hand_over(exchange), None)
         except BaseException:
@@ -116,14 +128,17 @@ class RedisStore(Store):
         decision: Decision = yield partial(take, query, b"peek")
         return decision
 
-    def _exchange(self, operation: bytes, parts: Parts, seconds: float) -> Exchange:
+    def _exchange(self, operation: bytes, parts: Parts, deadline: float, reply: object) -> Exchange:
+        """`reply` is what a first try got, if the caller has made one itself."""
         if self.queue.closed:
-            exchange = Exchange(_refuse())
+            exchange = Exchange(_refuse(may_have_charged=reply is not None))
         elif self._router.server_for(parts):
             exchange = Exchange(self._router.run_script(operation, parts))
+            if reply is not None:
+                exchange.receive(reply)
         else:
             exchange = Exchange(self._operations.decide(operation, parts))
-        exchange.deadline_ms = self.now_ms() + seconds * 1000
+        exchange.deadline_ms = self.now_ms() + (deadline - monotonic()) * 1000
         return exchange
 
     def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:
@@ -190,10 +205,14 @@ class RedisStore(Store):
         counts: dict[str, Any] = {name: tally.total() for name, tally in self._counts.items()}
         return Statistics(
             requests=sum(counts[each] for each in _OUTCOMES),
-            in_flight=len(self._waiters.exchanges),
+            in_flight=self._in_flight(),
             endpoints=len(self._router.servers),
             **counts,
         )
+
+    def _in_flight(self) -> int:
+        own = self._own_connection
+        return len(self._waiters.exchanges) + bool(own and own.is_busy)
 
     def _call(self, plan: Conversation[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
         """It is left to a thread, so that neither an interrupt nor a cancellation cuts it short."""
@@ -254,13 +273,13 @@ class RedisStore(Store):
         self._pay()
         deadline_ms = self.now_ms() + self._seconds * 1000
         yield self.runtime.checkpoint
-        while self._waiters.exchanges and self.now_ms() < deadline_ms and not self.is_nested():
+        while self._in_flight() and self.now_ms() < deadline_ms and not self.is_nested():
             yield partial(self.runtime.wait, self.runtime.new_signal(), _DRAIN_POLL_SECONDS)
 
     def _close(self, later: bool) -> None:
         self.queue.close()
         self._lends_connections = False
-        self._stop_threads()
+        self._close_connections()
         self._waiters.close()
         if owed := list(self._owed.values()):
             names = ", ".join(sorted({repr(limit.name) for limit, _ in owed})[:5])
@@ -269,18 +288,22 @@ class RedisStore(Store):
 
     def let_go(self) -> None:
         super().let_go()
-        self._stop_threads()
+        self._close_connections()
 
     def let_go_after_fork(self) -> None:
         super().let_go_after_fork()
         for server in self._router.servers:
             server.drop_connections()  # redis-py leaves them open for the parent
+        if self._own_connection:
+            self._own_connection.let_go_after_fork()
 
-    def _stop_threads(self) -> None:
+    def _close_connections(self) -> None:
         for server in self._router.servers:
             server.close()
+        if self._own_connection:
+            self._own_connection.close()
 
 
-def _refuse() -> Conversation[Any]:
-    raise ClientClosed
+def _refuse(may_have_charged: bool = False) -> Conversation[Any]:
+    raise ClientClosed(may_have_charged=may_have_charged)
     yield

@@ -1,0 +1,127 @@
+"""The connection that a lone caller on asyncio has to itself, once it has made a few calls."""
+
+import asyncio
+import time
+
+import pytest
+
+from ratelimitly import ClientClosed, Limit, NoDecision, TimedOut
+from ratelimitly.asyncio import Client
+from tests.support.programs import run_alone
+from tests.support.redis_server import RedisServer, free_port, wait_until
+
+ORDERS = Limit("orders", "5/hour")
+ROOMY = Limit("roomy", "1000/hour")
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+def with_own_connection(server, work):
+    async def main():
+        async with Client(server.url) as client:
+            for _ in range(40):
+                await client.peek(ORDERS)
+            assert len(server.admin.client_list()) == 3  # with the test's, and the thread's
+            await work(client)
+
+    asyncio.run(main())
+
+
+def test_the_first_call_after_a_restart_succeeds(server):
+    async def work(client):
+        server.kill()
+        server.start()
+        await asyncio.sleep(0.05)
+        assert (await client.check(ORDERS)).limits[0].used == 1
+
+    with_own_connection(server, work)
+    wait_until(lambda: len(server.admin.client_list()) == 1)
+
+
+def test_an_error_reply_is_followed_up_or_named(server):
+    async def work(client):
+        server.admin.script_flush()
+        assert (await client.check(ORDERS)).limits[0].used == 1
+        server.admin.replicaof("127.0.0.1", free_port())
+        with pytest.raises(NoDecision, match="is read-only"):
+            await client.check(ORDERS)
+
+    with_own_connection(server, work)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancellation"])
+def test_a_call_that_is_given_up_leaves_its_reply_for_nobody(server, ending):
+    async def work(client):
+        server.stall()
+        with pytest.raises(TimedOut if ending == "timeout" else TimeoutError):
+            async with asyncio.timeout(0.05 if ending == "cancellation" else None):
+                await client.check(ORDERS.cost(9), timeout=0.05 if ending == "timeout" else None)
+        server.resume()
+        assert [(await client.check(ROOMY)).limits[0].used for _ in range(50)] == [*range(1, 51)]
+
+    with_own_connection(server, work)
+
+
+def test_a_loop_that_is_held_up_past_the_deadline_still_gets_its_decision(server):
+    async def work(client):
+        asyncio.get_running_loop().call_soon(time.sleep, 1)
+        assert await client.check(ORDERS, timeout=0.5)
+
+    with_own_connection(server, work)
+
+
+def test_closing_ends_its_call(server):
+    async def work(client):
+        server.stall()
+        call = asyncio.create_task(client.check(ORDERS))
+        await asyncio.sleep(0.05)
+        assert client.statistics().in_flight == 1
+        client.close()
+        with pytest.raises(ClientClosed) as caught:
+            await asyncio.wait_for(call, 20)
+        assert caught.value.may_have_charged
+
+    with_own_connection(server, work)
+
+
+def end_loops_and_fork(url):
+    import asyncio
+    import gc
+    import os
+    import warnings
+
+    from ratelimitly import Limit
+    from ratelimitly.asyncio import Client
+
+    async def call(client):
+        for _ in range(40):
+            assert await client.check(Limit("roomy", "1000/hour"))
+
+    async def call_and_close(client):
+        await call(client)
+        client.close()
+
+    async def fork(client):
+        await call(client)
+        if not os.fork():
+            client.close()
+            gc.collect()
+            os._exit(0)
+        os.wait()
+        await asyncio.wait_for(call(client), 20)
+
+    warnings.simplefilter("always", ResourceWarning)  # a leak shows on standard error
+    warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+    client = Client(url)
+    for main in (call, call, fork, call_and_close):
+        asyncio.run(main(client))
+        gc.collect()
+    print(client.statistics().granted)
+
+
+def test_it_ends_quietly_with_its_loop_and_outlives_a_fork(redis_url):
+    assert run_alone(end_loops_and_fork, redis_url) == "200\n"
