@@ -5,12 +5,13 @@ import gc
 import inspect
 import re
 import threading
+import typing
 from concurrent import futures
 from math import inf
 
 import pytest
 
-from ratelimitly import AsyncClient, ClientClosed, Denied, Guard, Limit, TimedOut
+from ratelimitly import AsyncClient, ClientClosed, Decision, Denied, Guard, Limit, TimedOut
 from ratelimitly._runtimes.callbacks import AwaitedCallbackRuntime
 from ratelimitly.embedding import BaseAsyncClient, BaseCallbackClient, BaseSyncClient
 from ratelimitly.local import LocalCluster, memory
@@ -91,6 +92,40 @@ def test_it_has_every_call_of_the_async_client():
         if not name.startswith("_"):
             ours = inspect.signature(getattr(BaseCallbackClient, name))
             assert ours.parameters == inspect.signature(method).parameters
+
+
+def test_the_type_hints_show_futures():
+    assert typing.get_type_hints(BaseCallbackClient.check)["return"] == futures.Future[Decision]
+    assert typing.get_type_hints(AsyncClient.check)["return"] is Decision
+
+
+def test_a_future_is_not_taken_for_a_grant(client):
+    with pytest.raises(TypeError, match="add_done_callback"):
+        bool(client.check(ORDERS))
+
+
+def test_the_standard_library_takes_the_futures(client, finish):
+    async def wrapped():
+        return await asyncio.wrap_future(call)
+
+    call = client.check(ORDERS)
+    with futures.ThreadPoolExecutor(3) as pool:
+        waited = pool.submit(futures.wait, [call], 10)
+        completed = pool.submit(list, futures.as_completed([call], 10))
+        awaited = pool.submit(asyncio.run, wrapped())
+        assert finish(call) is awaited.result()
+        assert waited.result().done == {call} and completed.result() == [call]
+
+
+def test_callbacks_run_on_the_loop_whichever_thread_cancels(client, finish, caplog):
+    finish(client.check(HOURLY))
+    call, threads = client.acquire(HOURLY), []
+    call.add_done_callback(lambda _: 1 / 0)
+    call.add_done_callback(lambda _: threads.append(threading.current_thread()))
+    with futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call.cancel).result()
+    finish(client.check(ORDERS))
+    assert threads == [threading.current_thread()] and "ZeroDivisionError" in caplog.text
 
 
 def test_cancelling_gives_up_the_place_in_line_and_closing_ends_the_rest(on_any_store, finish):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from ratelimitly_core import Denied, NoDecision
 
@@ -14,11 +14,31 @@ _Result = TypeVar("_Result")
 
 
 class _LoopFuture(Future[_Result]):
-    """Waiting for it on its own loop would stop that loop for good, so that is refused."""
+    """A future that belongs to a loop. It can't be taken for a grant, or block that loop."""
 
-    def __init__(self, is_on_loop: Callable[[], bool]) -> None:
+    def __init__(
+        self, call_soon: Callable[[Callback], object], is_on_loop: Callable[[], bool]
+    ) -> None:
         super().__init__()
+        self._call_soon = call_soon
         self._is_on_loop = is_on_loop
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "this is a future, which is neither a grant nor a denial: use add_done_callback(), "
+            "and test future.result() there"
+        )
+
+    def add_done_callback(self, fn: Callable[[Future[_Result]], object]) -> None:
+        add = super().add_done_callback
+
+        def call_on_loop(_: object) -> None:
+            if self.cancelled() and not self._is_on_loop():
+                self._call_soon(partial(add, fn))  # which calls it at once, and logs its errors
+            else:
+                fn(self)
+
+        add(call_on_loop)
 
     def result(self, timeout: float | None = None) -> _Result:
         self._refuse_to_block(timeout)
@@ -49,11 +69,12 @@ class CallbackTask(Generic[_Result]):
         call_soon: Callable[[Callback], object],
         is_on_loop: Callable[[], bool],
     ) -> None:
-        self.future: Future[_Result] = _LoopFuture(is_on_loop)
+        self.future: Future[_Result] = _LoopFuture(call_soon, is_on_loop)
         self._coroutine = coroutine
         self._call_soon = call_soon
         self._has_ended = False
-        self.future.add_done_callback(self._notice_cancellation)
+        # On the thread that cancels, so the call is withdrawn before a user's callback runs.
+        Future.add_done_callback(self.future, self._notice_cancellation)
 
     def start_now(self) -> None:
         """Run to the first wait. A mistake in the arguments is raised here, where it was made."""
@@ -66,7 +87,7 @@ class CallbackTask(Generic[_Result]):
         self._call_soon(self._resume)
 
     def _notice_cancellation(self, future: Future[_Result]) -> None:
-        if future.cancelled():  # from any thread
+        if future.cancelled():
             self.resume_soon()
 
     def _advance(self) -> None:

@@ -36,6 +36,7 @@ def _with_future(
     signature = inspect.signature(method)
     returns = Future[signature.return_annotation]  # type: ignore[name-defined]
     vars(start)["__signature__"] = signature.replace(return_annotation=returns)
+    start.__annotations__ = method.__annotations__ | {"return": returns}
     start.__qualname__ = f"BaseCallbackClient.{method.__name__}"
     start.__doc__ = f"As `AsyncClient.{method.__name__}`, but it returns a future."
     return start
@@ -46,11 +47,14 @@ class BaseCallbackClient(OwnClient, ABC):
 
     Each call returns a `concurrent.futures.Future`, which is completed later, on the loop. It
     holds the result, or `Denied` or `NoDecision`. Wrong arguments are raised by the call itself.
-    The future's `cancel()` withdraws the call, from any thread. Tokens that the store had granted
-    by then stay spent.
+    Testing the future itself, as in `if client.check(limit):`, raises `TypeError`.
 
-    `aclose()` lets the calls in flight finish, and `close()` ends them in `ClientClosed`. There is
-    no `admit`, as no block holds the work: time it yourself, and call `report`.
+    The future's `cancel()` withdraws the call, from any thread, and its callbacks still run on the
+    loop. Tokens that the store had granted by then stay spent.
+
+    `aclose()` lets requests in flight finish, and `close()` ends them in `ClientClosed`. Both end
+    an `acquire` that is waiting for tokens in `ClientClosed`. There is no `admit`, as no block
+    holds the work: time it yourself, and call `report`.
     """
 
     @abstractmethod
