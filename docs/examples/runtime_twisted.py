@@ -3,6 +3,7 @@
 Run it with RATELIMITLY_AUTH_KEY and RCLIENT_DNS_SERVER set, as `ratelimitly serve` prints them.
 """
 
+import time
 from math import inf
 from types import SimpleNamespace
 
@@ -11,6 +12,10 @@ from twisted.internet.abstract import FileDescriptor
 
 from ratelimitly import Limit, default_request_policy
 from ratelimitly.embedding import AsyncRuntime, BaseAsyncClient
+
+# `callLater` follows `reactor.seconds`, which is the wall clock. This one never steps.
+CLOCK_OFFSET = time.time() - time.monotonic()
+reactor.seconds = lambda: time.monotonic() + CLOCK_OFFSET
 
 
 class TwistedRuntime(AsyncRuntime):

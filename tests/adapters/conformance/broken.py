@@ -26,7 +26,9 @@ def fails(scenario):
 def harness_that_fails(scenario):
     runtime_class = _BROKEN[scenario]
     if issubclass(runtime_class, Loop):
-        return Selectors(runtime_class())
+        loop = runtime_class()
+        loop.harness = Selectors(loop)
+        return loop.harness
 
     class Client(BaseAsyncClient):
         new_runtime = runtime_class
@@ -34,6 +36,37 @@ def harness_that_fails(scenario):
     harness = _shared_reactor()
     harness.new_client = Client
     return harness
+
+
+@fails("a_timer_fires_at_its_time")
+class TakesTheTimeForUnixTime(Loop):
+    def set_timer(self, at_ms, on_due):
+        super().set_timer(self.now_ms() + at_ms - time.time() * 1000, on_due)
+
+
+@fails("a_timer_replaces_the_one_before")
+class NeverCancelsATimer(Loop):
+    def set_timer(self, at_ms, on_due):
+        if at_ms < inf:
+            self.harness.call_later((at_ms - self.now_ms()) / 1000, on_due)
+
+
+@fails("unwatch_ends_the_callbacks")
+class NeverUnwatchesOnPoll(Loop):
+    """As with a bare `select.poll`, a descriptor may be registered twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.selector = selectors.PollSelector()
+        self.watch(self.wake_reader, lambda: self.wake_reader.recv(4096))
+
+    def watch(self, sock, on_readable):
+        with suppress(KeyError):
+            self.selector.unregister(sock.fileno())
+        super().watch(sock, on_readable)
+
+    def unwatch(self, sock):
+        pass
 
 
 @fails("every_reply_wakes_its_caller")
@@ -107,6 +140,7 @@ class CallsAtOnce(Loop):
         callback() if self.is_current() else super().call_soon(callback)
 
 
+@fails("call_soon_wakes_a_sleeping_loop")
 @fails("close_works_from_another_thread")
 class SleepsThroughOtherThreads(Loop):
     def call_soon(self, callback):

@@ -162,6 +162,8 @@ class Twisted(AsyncHarness):
         from twisted.internet import defer, reactor, task, threads
 
         self.defer, self.reactor, self.task, self.threads = defer, reactor, task, threads
+        # Its own clock, but looked up on each call, so that a scenario can step it.
+        reactor.seconds = lambda: time.time()
         self.new_client = example("runtime_twisted.py")["Client"]
         # A reactor can't restart, so one runs for all the scenarios.
         threading.Thread(target=reactor.run, args=[False], daemon=True).start()

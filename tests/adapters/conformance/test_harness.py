@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from ratelimitly import Guard, Limit, parse_auth_key
+from ratelimitly import Guard, Limit, NoServers, parse_auth_key
 from ratelimitly.local import new_auth_key
 from ratelimitly.testing.conformance import SCENARIOS, _expect, _runner, run_scenario
 from ratelimitly_core import Decision, Engine, ServerEndpoint
@@ -102,6 +102,15 @@ def test_a_careless_harness_cannot_pass():
         run_scenario(QUICK, Idle())
     with pytest.raises(KeyError):
         run_scenario(QUICK, Swallowing())
+
+
+def test_no_decision_is_blamed_on_the_runtime():
+    class Unanswered(Blocking):
+        def new_client(self, *arguments, **options):
+            raise NoServers
+
+    with pytest.raises(AssertionError, match=r"got NoServers: check that call_soon\(\) wakes"):
+        run_scenario(QUICK, Unanswered())
 
 
 def test_wrong_arguments_are_named():

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from types import ModuleType
 
+from ... import NoDecision
 from . import _scenarios
 from ._awaited import as_async
 from ._harness import AsyncHarness, Harness
@@ -30,7 +31,10 @@ def scenarios_in(module: ModuleType) -> dict[str, Scenario]:
 _BY_NAME = scenarios_in(_scenarios)
 
 SCENARIOS: tuple[str, ...] = tuple(_BY_NAME)
-"""The names that `run_scenario` takes. Each scenario checks one rule for runtimes."""
+"""The names that `run_scenario` takes. Each scenario checks one rule for runtimes.
+
+The first ones check a single method each, so mend failures in this order.
+"""
 
 
 def run_scenario(scenario: str, harness: Harness) -> None:
@@ -44,7 +48,14 @@ def run_scenario(scenario: str, harness: Harness) -> None:
     """
     if scenario not in SCENARIOS:
         raise ValueError(f"scenario must be one of the names in SCENARIOS, not {scenario!r:.80}")
-    play(_BY_NAME[scenario], harness)
+    try:
+        play(_BY_NAME[scenario], harness)
+    except NoDecision as error:  # whose own advice is about the cluster, which is sound
+        raise AssertionError(
+            f"expected a decision, got {type(error).__name__}: check that call_soon() wakes the "
+            "loop, that set_timer() takes a time on the clock of now_ms(), and that watch() "
+            "announces each datagram"
+        ) from error
 
 
 def play(scenario: Scenario, harness: Harness, world_class: type[World] = World) -> None:

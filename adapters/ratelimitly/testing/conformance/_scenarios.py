@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from inspect import isawaitable
 from math import inf
 from typing import Any
@@ -21,6 +21,8 @@ from ... import (
     TimedOut,
     default_request_policy,
 )
+from ..._runtimes.base import do_nothing
+from ..._runtimes.callbacks import AwaitedCallbackRuntime
 from ..._runtimes.threads import ThreadRuntime
 from ..._unpatched import unpatched
 from . import _expect as expect
@@ -46,9 +48,114 @@ def _runtime_of(client: AsyncClient) -> Any:
     return runtime
 
 
-async def _wait(runtime: Any, signal: object) -> None:
-    if isawaitable(waiting := runtime.wait(signal, None)):
+def _primitives_of(client: AsyncClient) -> Any:
+    """The user's own object. The wrapper of a `CallbackRuntime` hides early and stale timers."""
+    runtime = _runtime_of(client)
+    return runtime._loop if isinstance(runtime, AwaitedCallbackRuntime) else runtime
+
+
+async def _wait(runtime: Any, signal: object, seconds: float | None = None) -> None:
+    if isawaitable(waiting := runtime.wait(signal, seconds)):
         await waiting
+
+
+# Each primitive alone. These come first, as the rest fail obscurely if one of them does.
+
+
+async def a_timer_fires_at_its_time(world: World) -> None:
+    fired: list[float] = []
+    async with world.client() as client:
+        runtime, watch = _primitives_of(client), Stopwatch()
+        runtime.set_timer(runtime.now_ms() + 100, lambda: fired.append(watch.seconds))
+        try:
+            await world.until(lambda: fired, "set_timer() for now_ms() + 100 to fire")
+        finally:
+            runtime.set_timer(inf, do_nothing)
+        expect.that(
+            0.05 < fired[0] < 0.1 + PROMPT,  # a coarse timer may be a little early
+            f"set_timer() for now_ms() + 100 to fire after 0.1 s, but it took {fired[0]:.3f} s",
+        )
+
+
+async def call_soon_wakes_a_sleeping_loop(world: World) -> None:
+    async with world.client() as client:
+        runtime = _runtime_of(client)
+        signal = runtime.new_signal()
+        with _promptly("call_soon() from another thread to wake the loop", after=0.05):
+            in_native_thread(lambda: runtime.call_soon(signal.set), after=0.05)
+            await _wait(runtime, signal, 0.1 + PROMPT)
+
+
+async def call_soon_runs_its_callback_later_and_on_the_loop(world: World) -> None:
+    this_thread = unpatched("_thread", "get_ident")
+    threads: list[int] = []
+
+    def call_soon() -> None:
+        runtime.call_soon(lambda: threads.append(this_thread()))
+
+    async with world.client() as client:
+        runtime = _runtime_of(client)
+        call_soon()
+        expect.that(not threads, "call_soon() to leave its callback to the loop")
+        in_native_thread(call_soon, after=0)
+        await world.until(lambda: len(threads) == 2, "call_soon() to run both callbacks")
+        expect.that(threads == [this_thread()] * 2, "callbacks to run on the loop's thread")
+
+
+async def a_timer_replaces_the_one_before(world: World) -> None:
+    fired: list[str] = []
+    async with world.client() as client:
+        runtime = _primitives_of(client)
+        runtime.set_timer(runtime.now_ms() + 10, lambda: fired.append("old"))
+        runtime.set_timer(runtime.now_ms() + 30, lambda: fired.append("new"))
+        await world.until(lambda: "new" in fired, "the second of two timers to fire")
+        runtime.set_timer(inf, do_nothing)
+        expect.that("old" not in fired, "set_timer() to cancel the timer before it")
+
+
+async def a_timer_that_is_due_already_fires(world: World) -> None:
+    fired: list[bool] = []
+    async with world.client() as client:
+        runtime = _runtime_of(client)
+        runtime.set_timer(runtime.now_ms() - 50, lambda: fired.append(True))
+        expect.that(not fired, "set_timer() to leave its callback to the loop")
+        await world.until(lambda: fired, "a timer for a past time to fire")
+
+
+async def infinity_clears_the_timer(world: World) -> None:
+    fired: list[bool] = []
+    async with world.client() as client:
+        runtime = _primitives_of(client)
+        for at_ms in (runtime.now_ms() + 10, inf):
+            runtime.set_timer(at_ms, lambda: fired.append(True))
+        await world.sleep(0.05)
+        expect.that(not fired, "a timer that was cleared not to fire")
+
+
+async def unwatch_ends_the_callbacks(world: World) -> None:
+    heard: list[bool] = []
+
+    def on_readable() -> None:
+        heard.append(True)
+        with suppress(OSError):
+            sock.recv(1)
+
+    async with world.client() as client:
+        runtime = _runtime_of(client)
+        with closing(runtime.make_socket(socket.AF_INET, socket.SOCK_DGRAM)) as sock:
+            sock.setblocking(False)
+            sock.bind(("127.0.0.1", 0))
+            runtime.watch(sock, on_readable)
+            try:
+                sock.sendto(b"!", sock.getsockname())
+                await world.until(lambda: heard, "watch() to announce a datagram")
+            finally:
+                runtime.unwatch(sock)
+            await world.sleep(0.02)  # for a callback that was on its way
+            heard.clear()
+            sock.sendto(b"!", sock.getsockname())
+            await world.sleep(0.05)
+            expect.that(not heard, "unwatch() to take the socket out of the loop")
 
 
 # watch and unwatch
@@ -139,26 +246,8 @@ async def a_short_timeout_ends_on_time_behind_a_long_wait(world: World) -> None:
         client.close()
 
 
-async def a_timer_that_is_due_already_fires(world: World) -> None:
-    fired: list[bool] = []
-    async with world.client() as client:
-        runtime = _runtime_of(client)
-        runtime.set_timer(runtime.now_ms() - 50, lambda: fired.append(True))
-        expect.that(not fired, "set_timer() to leave its callback to the loop")
-        await world.until(lambda: fired, "a timer for a past time to fire")
-
-
-async def infinity_clears_the_timer(world: World) -> None:
-    fired: list[bool] = []
-    async with world.client() as client:
-        runtime = _runtime_of(client)
-        for at_ms in (runtime.now_ms() + 10, inf):
-            runtime.set_timer(at_ms, lambda: fired.append(True))
-        await world.sleep(0.05)
-        expect.that(not fired, "a timer that was cleared not to fire")
-
-
 async def pitfall_the_wall_clock_steps(world: World) -> None:
+    """It replaces `time.time`, so it misses a loop that took that function at import, or uses C."""
     from unittest import mock  # it loads `ssl`, which gevent must patch first
 
     world.mute()
@@ -175,22 +264,6 @@ async def pitfall_the_wall_clock_steps(world: World) -> None:
 
 
 # call_soon and run_in_worker
-
-
-async def call_soon_runs_its_callback_later_and_on_the_loop(world: World) -> None:
-    this_thread = unpatched("_thread", "get_ident")
-    threads: list[int] = []
-
-    def call_soon() -> None:
-        runtime.call_soon(lambda: threads.append(this_thread()))
-
-    async with world.client() as client:
-        runtime = _runtime_of(client)
-        call_soon()
-        expect.that(not threads, "call_soon() to leave its callback to the loop")
-        in_native_thread(call_soon, after=0)
-        await world.until(lambda: len(threads) == 2, "call_soon() to run both callbacks")
-        expect.that(threads == [this_thread()] * 2, "callbacks to run on the loop's thread")
 
 
 async def close_works_from_another_thread(world: World) -> None:
