@@ -32,7 +32,8 @@ _FEW_ENTRIES, _SHORT_LABEL = 16, 256
 def read_query(
     items: Sequence[Limit | Guard], label: str | None, timeout: float | None, key: AuthKeyInfo
 ) -> Query:
-    limits, guards = split(items)
+    is_one_limit = len(items) == 1 and type(items[0]) is Limit
+    limits, guards = (items, ()) if is_one_limit else split(items)
     if len(items) > _FEW_ENTRIES or (label and not _is_short(label)):
         _encode((limits, guards, label, None), key)
     timeout_ms = None if timeout is None else require_number("timeout", timeout) * 1000
@@ -64,10 +65,10 @@ def amounts_of(limits: Iterable[Limit], method: str) -> dict[bytes, Amount]:
     amounts: dict[bytes, Amount] = {}
     for limit in limits:
         if not isinstance(limit, Limit):
-            raise TypeError(
-                f"{method}() takes only limits, not {type(limit).__name__}: pass them one by one, "
-                "and give a guard's latency to report()"
-            )
+            advice = "pass them one by one, and give a guard's latency to report()"
+            if isinstance(limit, int | float):
+                advice = "give a cost as limit.cost(...)"
+            raise TypeError(f"{method}() takes only limits, not {type(limit).__name__}: {advice}")
         earlier = amounts[limit.bucket_id][1] if limit.bucket_id in amounts else 0
         amounts[limit.bucket_id] = limit, earlier + limit.tokens_requested
     return amounts

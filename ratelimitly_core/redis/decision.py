@@ -10,6 +10,8 @@ from ..limits import Limit
 from .requests import GRANTED, ROW, Keys, Parts, cost_in
 
 _SERVER_ID = 1
+_SPENDS, _DATA = 4, 5  # their places in a `Reply`
+_NOT_YET_READ: Waits = 0, {}
 
 
 class Reply(NamedTuple):
@@ -62,24 +64,35 @@ class Reply(NamedTuple):
 
 
 class RedisDecision(Decision):
+    """Most callers only ask whether it is a grant, so the other attributes are set on first use."""
+
     __slots__ = ("_fields",)
 
-    def __init__(self, *fields: Any) -> None:
+    def __init__(self, fields: tuple[Any, ...]) -> None:
         """They are those of a `Reply`."""
-        _, parts, limits, guards, spends, data = self._fields = fields
-        server_id = _SERVER_ID if parts else 0
-        result = lazy_result(data[0] == GRANTED, server_id, False, _entries, fields)
-        Decision.__init__(self, result, limits, guards)
-        if not spends:
-            self._settled = None
+        self._fields = fields
+        self._settled = {} if fields[_SPENDS] else None
+
+    def __bool__(self) -> bool:
+        data: bytes = self._fields[_DATA]
+        return data[0] == GRANTED
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Decision.__slots__:
+            _, parts, self._limits, self._guards, _, _ = fields = self._fields
+            server_id = _SERVER_ID if parts else 0
+            self._result = lazy_result(bool(self), server_id, False, _entries, fields)
+            self._waits, self._receipt = _NOT_YET_READ, None
+        return object.__getattribute__(self, name)
 
     def reply(self) -> Reply:
         return Reply(*self._fields)
 
     def _known_waits(self) -> Waits:
-        if callable(self._waits):
-            self._waits = self.reply().waits()
-        return self._waits
+        waits = self._waits
+        if waits is _NOT_YET_READ or callable(waits):
+            waits = self._waits = self.reply().waits()
+        return waits
 
 
 def _entries(fields: tuple[Any, ...]) -> Entries:

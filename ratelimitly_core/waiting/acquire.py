@@ -61,7 +61,7 @@ class AcquireQueue:
         self._now_ms = now_ms
         self._new_signal = new_signal
         self._wake = wake
-        self._calls: dict[int, AcquireCall] = {}  # by ticket, and so in order of arrival
+        self.calls: dict[int, AcquireCall] = {}  # by ticket, and so in order of arrival
 
     def acquire(
         self,
@@ -121,7 +121,7 @@ class AcquireQueue:
         return result
 
     def start_afresh(self) -> None:
-        calls, self._calls, self.room = self._calls, {}, self._new_room()
+        calls, self.calls, self.room = self.calls, {}, self._new_room()
         self.callers.clear()
         for call in calls.values():
             self._enter(call)
@@ -140,7 +140,7 @@ class AcquireQueue:
             timeout_ms=inf if timeout_ms is None else timeout_ms,
             outlasts_outages=call.on_no_decision == "wait",
         )
-        self._calls[call.ticket] = call
+        self.calls[call.ticket] = call
         if call.caller is not None:
             self.callers.add(call.caller)
 
@@ -172,17 +172,17 @@ class AcquireQueue:
         return False
 
     def _leave(self, call: AcquireCall) -> None:
-        if self._calls.get(call.ticket) is call:
-            del self._calls[call.ticket]
+        if self.calls.get(call.ticket) is call:
+            del self.calls[call.ticket]
             self.callers.discard(call.caller)
             self.room.leave(call.ticket)
 
     def _wake_those_named(self) -> None:
         for ticket in self.room.take_woken():
-            if (call := self._calls.get(ticket)) and call.signal is not None:
+            if (call := self.calls.get(ticket)) and call.signal is not None:
                 self._wake(call.signal)
 
     def _wake_all(self) -> None:
-        for call in self._calls.copy().values():
+        for call in self.calls.copy().values():
             if (signal := call.signal) is not None:
                 self._wake(signal)

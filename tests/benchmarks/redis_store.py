@@ -1,7 +1,7 @@
 """The Redis store beside the fixed window of `limits`: `python -m tests.benchmarks.redis_store`.
 
-Both use one server, cycle through 4,096 buckets, and take turns. A ratio is the median of the turns' ratios of this process's
-CPU time. The server's own time comes from its command statistics.
+Both use one server, cycle through 4,096 buckets, and take turns. A ratio is the median of the
+turns' ratios of this process's CPU time. The server's own time comes from its statistics.
 """
 
 import asyncio

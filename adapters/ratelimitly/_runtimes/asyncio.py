@@ -37,7 +37,13 @@ class AsyncioRuntime(AsyncRuntime):
 
     def __init__(self) -> None:
         super().__init__()
-        self._loop = asyncio.get_running_loop()
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "no asyncio loop is running: under another loop use its own client, such as "
+                "ratelimitly.trio.Client"
+            ) from None
         # Else the loop would keep the first caller's context variables alive, and log in them.
         self._context = contextvars.Context()
         self._timer: asyncio.TimerHandle | None = None

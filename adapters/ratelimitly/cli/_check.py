@@ -10,7 +10,7 @@ import click
 from ratelimitly_core import Limit, NoDecision, default_request_policy
 from ratelimitly_core.errors import format_wait
 
-from .._environment import UNIT_VARIABLE, unit_ms_from_environment
+from .._environment import MEMORY, UNIT_VARIABLE, names_memory, unit_ms_from_environment
 from ._common import Misuse, as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
 
 if TYPE_CHECKING:
@@ -98,11 +98,18 @@ def reset(name: str, rate: str, per: tuple[str, ...], key_file: str | None) -> N
 
     The exit code is 0 if it did, 2 for misuse, and 3 if the store could not do it.
     """
-    with as_misuse(), _new_client(read_key(key_file)) as client:
-        limit = _limit(name, rate, per)
+    with as_misuse():
+        if names_memory(key := read_key(key_file)):
+            raise Misuse(f"{MEMORY} keeps its counts inside each process, out of this one's reach.")
+        limit, client = _limit(name, rate, per), _new_client(key)
+    with client:
+        left = _ask(client, limit.cost(0)).get("remaining")
         if not client.reset(limit):  # the client has logged the cause
             click.echo(f"{click.style('not reset', 'yellow')}  {limit!r}")
             click.get_current_context().exit(_EXIT_CODES[None])
+    if left == limit.capacity:
+        click.echo(f"already empty  {limit!r}: is that the name, rate and --per in the program?")
+    else:
         click.echo(f"{click.style('reset', 'green')}  {limit!r}")
 
 

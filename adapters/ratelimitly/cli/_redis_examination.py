@@ -77,7 +77,8 @@ def _examine_server(location: Location, address: Address | None, probes: int) ->
 def _judge_eviction(name: str, policy: str | None, most_bytes: str | None) -> Finding:
     fix = "Set maxmemory-policy to noeviction. An evicted bucket is empty, and grants again."
     if policy is None:
-        return Finding("memory", "warning", f"{name} does not show its eviction policy", fix)
+        detail = f"{name} does not show this user its eviction policy"
+        return Finding("memory", "warning", detail, "Allow INFO, or see that it is noeviction.")
     if policy == "noeviction" or most_bytes == "0":
         return Finding("memory", "ok", f"{name} evicts no keys")
     return Finding("memory", "warning", f"{name} may drop counts when it is full: {policy}", fix)
@@ -91,6 +92,8 @@ def _try_a_decision(url: str) -> Finding:
         with Client(url) as client:
             client.warm_up()
             client.check(_PROBE)
+            if not client.reset(_PROBE):
+                return Finding("decide", "error", "a bucket can't be reset", "Allow DEL.")
     except NoDecision as error:
         detail, _, fix = str(error).rpartition(": ")
         return Finding("decide", "error", detail, f"{fix[:1].upper()}{fix[1:]}.")

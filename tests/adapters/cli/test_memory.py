@@ -31,7 +31,6 @@ def test_key_inspect_and_serve_say_why_they_refuse(run):
     assert "no key to inspect" in inspected.stderr and "needs no cluster" in served.stderr
 
 
-def test_check_prints_the_true_wait_and_reset_ends_it(run):
+def test_check_prints_the_true_wait_and_reset_refuses(run):
     assert "about 60 s" in run("check", "orders", "5/minute", "--count", 6).stdout
-    assert run("reset", "orders", "5/minute").exit_code == 0
-    assert run("check", "orders", "5/minute").exit_code == 0
+    assert "inside each process" in run("reset", "orders", "5/minute").stderr

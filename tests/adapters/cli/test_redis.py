@@ -18,6 +18,7 @@ def test_check_and_reset_share_a_bucket_between_runs(run, redis_url, monkeypatch
     bucket = "orders", "2/hour", "--per", "ann"
     assert [run("check", *bucket).exit_code for _ in range(3)] == [0, 0, 1]
     assert run("reset", *bucket).exit_code == run("check", *bucket).exit_code == 0
+    assert "already empty" in run("reset", "orders", "3/hour", "--per", "ann").stdout
     assert "no key to inspect" in run("key", "inspect").stderr
 
 
@@ -32,6 +33,8 @@ def test_doctor_finds_a_healthy_server_well(run, redis_url):
     [
         (["maxmemory 100mb", "maxmemory-policy volatile-lru"], "memory", "warning", "volatile-lru"),
         (["user default on nopass ~* +@all -@scripting"], "scripts", "error", "denies this user"),
+        (["user default on nopass ~* +@all -set"], "decide", "error", "denies this user"),
+        (["user default on nopass ~* +@all -del"], "decide", "error", "can't be reset"),
         (["maxmemory 1"], "decide", "error", "is full"),
         (["requirepass s3cret"], "server", "error", "another password"),
     ],

@@ -51,9 +51,13 @@ class Location:
         return float(self.options["socket_timeout"])
 
     @property
+    def uses_tls(self) -> bool:
+        return self.connection_class is redis.SSLConnection
+
+    @property
     def is_plain(self) -> bool:
         """One server, without TLS."""
-        return self.kind in ("server", "unix") and self.connection_class is not redis.SSLConnection
+        return self.kind in ("server", "unix") and not self.uses_tls
 
     def name_of(self, address: Address | None) -> str:
         if self.kind == "cluster" and address is not None:
@@ -89,7 +93,7 @@ class Location:
     def _find_primary(self, **credentials: Any) -> Address:
         options = {name: value for name, value in self.options.items() if name.startswith("ssl")}
         options |= credentials | {
-            "ssl": self.connection_class is redis.SSLConnection,
+            "ssl": self.uses_tls,
             "socket_timeout": self.seconds / 3,  # so that a silent one leaves time for the next
             "socket_connect_timeout": self.seconds / 3,
             "retry": Retry(NoBackoff(), 0),

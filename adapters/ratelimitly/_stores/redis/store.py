@@ -142,9 +142,10 @@ class RedisStore(Store):
         return exchange
 
     def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:
-        decision = RedisDecision(self._keys, parts, query[0], query[1], operation == b"take", data)
+        spends = operation == b"take"
+        decision = RedisDecision((self._keys, parts, query[0], query[1], spends, data))
         self._counts["granted" if data[0] == GRANTED else "denied"].add_one()
-        if not self.queue.room.is_empty:
+        if self.queue.calls:
             self.grants.note(decision.reply(), now_ms=self.now_ms())
         if self._owed:
             self._pay()
