@@ -157,7 +157,11 @@ class Judging:
         try:
             return not charge_if(status)
         except Exception as error:  # the work is done, and its response must go out
-            self.warn("charge_if", f"charge_if() failed, so it charges: {type(error).__name__}")
+            self.warn(
+                "charge_if",
+                f"charge_if({status}) failed, so it charges: {type(error).__name__}. Its argument "
+                "is the response's status, as in `lambda status: status == 401`",
+            )
             return False
 
     def _keep(self, verdict: Verdict, own: RequestDecision) -> list[RequestDecision]:

@@ -10,7 +10,6 @@ from ..limits import Guard, Limit
 from ..steps import Steps
 from .check import ChargeIf, Check, is_exempt, require_charge_if
 from .request import Request
-from .response import require_header_name
 from .verdict import Verdict
 
 Rates = str | Limit | Guard | Check | Sequence[str | Limit | Guard]
@@ -19,6 +18,11 @@ NO_LOOP = "a sync client has no event loop: its callbacks must be plain function
 ADDRESS, FUNCTION = "address", "key"
 # django-ratelimit's name for these methods.
 _UNSAFE = {"DELETE", "PATCH", "POST", "PUT"}
+# HTTP's own, those of caches, and those of WebDAV and its extensions.
+_METHODS = (
+    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE CONNECT QUERY PURGE LINK UNLINK PROPFIND "
+    "PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH ACL MKCALENDAR"
+)
 
 
 class Naming(NamedTuple):
@@ -260,11 +264,8 @@ def _read_parts(limits: object) -> Parts:
 def _read_methods(methods: str | Iterable[str]) -> frozenset[str] | None:
     """`None` stands for every method."""
     names = methods.replace(",", " ").split() if isinstance(methods, str) else list(methods)
-    try:
-        found = {require_header_name(name).upper() for name in names}
-    except (TypeError, ValueError):
-        found = set()
-    if not found:
+    found = {str(name).upper() for name in names}
+    if not found or found - {*_METHODS.split(), "UNSAFE", "ALL", "*"}:
         raise ValueError(f"methods must name HTTP methods, as ['POST', 'PUT'], not {methods!r}")
     if found & {"ALL", "*"}:
         return None

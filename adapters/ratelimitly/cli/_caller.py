@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ratelimitly_core import Limit, NoDecision
+from ratelimitly_core import NoDecision
 from ratelimitly_core.errors import format_wait
 
+from .._environment import MEMORY
 from ._common import Misuse, as_misuse, print_table
 
 if TYPE_CHECKING:
-    from ..web._listing import ListedLimit
+    from ..web._listing import Candidates, ListedLimit
 
 _EXIT_STORE_FAILED = 3
 
@@ -32,21 +33,26 @@ def caller(app: str, route: str, caller: str, reset: bool, rate: str | None) -> 
     APP is imported, so run this where the application runs. It is named as for gunicorn:
     shop:app, 'shop:create_app()' or mysite.wsgi:application. ROUTE is a path as the application
     writes it, or the route's name in the log. CALLER is an address, or the value of a key, such as
-    a user's id.
+    a Django user's primary key.
 
     The exit code is 0 if it worked, 2 for misuse, and 3 if the store could not do it.
     """
     from ..web._listing import NeedsRate, limits_in
 
-    by_client: dict[Any, dict[tuple[Limit, ...], str]] = {}
+    by_client: dict[Any, dict[Candidates, str]] = {}
     needs_rate = False
     for listed in _on_route(limits_in(_load(app)), route):
         if listed.client is None:
             raise Misuse("The application's limiter is switched off, and has no client.")
+        if listed.client.dns_srv == MEMORY:
+            raise Misuse(
+                f"On {MEMORY} each worker has its own counts, which this command can't see or "
+                "reset. Restart the workers to empty them, or use a redis:// URL."
+            )
         try:
             with as_misuse():
                 for candidates in listed.buckets(caller.strip(), rate):
-                    by_client.setdefault(listed.client, {})[tuple(candidates)] = listed.route
+                    by_client.setdefault(listed.client, {})[candidates] = listed.route
         except NeedsRate:
             needs_rate = True
     if needs_rate:
@@ -64,7 +70,7 @@ def caller(app: str, route: str, caller: str, reset: bool, rate: str | None) -> 
     except NoDecision as error:
         click.echo(f"no decision: {error}", err=True)
         click.get_current_context().exit(_EXIT_STORE_FAILED)
-    print_table(rows, ["route", "rate", "used", ""])
+    print_table(rows, ["route", "key", "rate", "used", ""])
     if any(row[-1] == "not reset" for row in rows):  # the client has logged the cause
         click.get_current_context().exit(_EXIT_STORE_FAILED)
 
@@ -93,19 +99,24 @@ def _on_route(limits: "list[ListedLimit]", route: str) -> "list[ListedLimit]":
 
 
 def _visit(
-    client: Any, buckets: dict[tuple[Limit, ...], str], reset: bool
+    client: Any, buckets: "dict[Candidates, str]", reset: bool
 ) -> Generator[Callable[[], Any], Any, list[list[str]]]:
     yield client.warm_up
     rows = []
     for candidates, route in buckets.items():
-        outcomes = (yield partial(client.peek, *[each.cost(0) for each in candidates])).limits
+        kinds = {limit.bucket_id: kind for limit, kind in candidates}
+        outcomes = (yield partial(client.peek, *[limit.cost(0) for limit, _ in candidates])).limits
         for outcome in [each for each in outcomes if each.used] or outcomes[:1]:
-            limit, note = outcome.limit, ""
-            if reset:
-                note = "reset" if (yield partial(client.reset, limit)) else "not reset"
-            elif outcome.used:
+            limit, used, note = outcome.limit, outcome.used, ""
+            if reset and (yield partial(client.reset, limit)):
+                used, note = 0, f"reset from {used}"
+            elif reset:
+                note = "not reset"
+            elif used:
                 note = f"the next token returns in {format_wait(outcome.reset_after)} s"
-            rows.append([route, limit.rate, f"{outcome.used} of {limit.capacity}", note])
+            rows.append(
+                [route, kinds[limit.bucket_id], limit.rate, f"{used} of {limit.capacity}", note]
+            )
     return rows
 
 

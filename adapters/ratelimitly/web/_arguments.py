@@ -1,11 +1,15 @@
 """Start-up checks of what an application configures, with the spellings that people bring."""
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from ratelimitly_core.web.response import require_header_name
 from ratelimitly_core.web.rules import NO_LOOP
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "off", "0", ""), False)
@@ -36,6 +40,22 @@ def require_known(settings: Iterable[object], names: Collection[str]) -> None:
             close = get_close_matches(str(name).lower(), by_lower_case, 1, 0.7) or by_lower_case
             advice = ", ".join(by_lower_case[each] for each in close)
             raise TypeError(f"{name!r} is not a setting: use {advice}")
+
+
+def with_porting_advice(method: _Method) -> _Method:
+    """For Flask-Limiter's and slowapi's calls, which Python would refuse before `method` runs."""
+
+    @wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if "key_func" in kwargs or ("app" in kwargs and len(args) > 1):
+            raise TypeError(
+                "there is no key_func: write Limiter(app, client=Client(url), "
+                'on_unavailable="local"), which tells callers apart by address, and '
+                "limit(..., key=function) for another key"
+            )
+        return method(*args, **kwargs)
+
+    return cast(_Method, checked)
 
 
 def require_arguments(name: str, function: object, *arguments: str) -> None:

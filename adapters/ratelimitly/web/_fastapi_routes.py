@@ -15,6 +15,7 @@ Groups = dict[Rule, tuple[Rule, ...]]
 """What to ask about when a rule's dependency runs. A rule that doesn't apply has nothing."""
 
 _MOST_WRAPPERS = 64
+_OWN_LEVEL = 3
 
 
 class ServedRoute:
@@ -41,12 +42,15 @@ class ServedRoute:
             kinds.of(self.name, rule)
         return kinds
 
-    def groups(self, owner: object, method: str, overrides: Mapping[object, object]) -> Groups:
+    def groups(
+        self, owner: object, method: str, overrides: Mapping[object, object], is_exempt: bool
+    ) -> Groups:
         """A rule joins the one before it if no other dependency runs between the two."""
         order = list(self._run_order(owner, overrides))
         lowest = max(
             (at for it, at in order if it and it.overrides and it.covers(method)), default=0
         )
+        lowest = _OWN_LEVEL if is_exempt else lowest
         groups: Groups = {rule: () for rule, _ in order if rule is not None}
         open_rules: list[Rule] = []
         for rule, level in order:

@@ -41,8 +41,7 @@ def with_config(settings: dict[str, Any], app: Any) -> dict[str, Any]:
         if not found["enabled"]:
             logger.warning("RATELIMIT_ENABLED is false in app.config, so no limit applies")
     if "limiter" in app.extensions:  # Flask-Limiter runs beside us, and the rest is its own
-        return found | settings
-    found["default_limits"] = config.get("RATELIMIT_DEFAULT")
+        return {"default_limits": None} | found | settings
     is_on_trial = read_switch("shadow", settings.get("shadow", False))
     for name, (argument, advice) in _REPLACED.items():
         if config.get(f"RATELIMIT_{name}") and argument not in settings and not is_on_trial:

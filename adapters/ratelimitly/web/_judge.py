@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import iscoroutinefunction
+from os import getpid
 from time import monotonic, time
 from typing import Any, ClassVar, Generic, TypedDict, TypeVar, get_args
 
@@ -22,7 +23,7 @@ from ratelimitly_core.web.judging import (
     give_back,
 )
 from ratelimitly_core.web.outages import OutageLog
-from ratelimitly_core.web.request import Request, require_raw
+from ratelimitly_core.web.request import Request, quoted, require_raw
 from ratelimitly_core.web.response import read_reset_headers
 from ratelimitly_core.web.rules import Question
 from ratelimitly_core.web.stand_in import StandIn
@@ -179,7 +180,9 @@ class BaseJudge(Generic[_Client]):
             warn=warn,
             inform=logger.info,
             stand_in=StandIn(max_local_buckets, STATE_LOCK, now_ms, warn),
-            outages=OutageLog(on_unavailable, logger.warning),
+            outages=OutageLog(
+                on_unavailable, lambda line: logger.warning("process %d: %s", getpid(), line)
+            ),
         )
         self._require_possible((), charge_if)
 
@@ -324,7 +327,7 @@ def reset(raw: Mapping[str, Any], name: str | None = None) -> bool:
     return _reset(require_raw(raw).get(DECISIONS_KEY, ()), None if name is None else (name,))
 
 
-def _reset(decisions: Iterable[RequestDecision], names: Sequence[str] | None) -> bool:
+def _reset(decisions: Sequence[RequestDecision], names: Sequence[str] | None) -> bool:
     results = []
     for each in decisions:
         if limits := [it for it in each.decision._limits if names is None or it.name in names]:
@@ -333,4 +336,11 @@ def _reset(decisions: Iterable[RequestDecision], names: Sequence[str] | None) ->
             results.append(
                 judging.can_refund if judging.is_async else run(judging.settle(each, None))
             )
+    if names and not results:
+        known = sorted({quoted(it.name) for each in decisions for it in each.decision._limits})
+        line = f"reset({quoted(str(names[0]))}) found no limit of that name on this request"
+        if known:
+            decisions[0].judging.warn("reset", f"{line}, which has {', '.join(known)}")
+        else:  # as is right for an exempt request
+            logger.info("%s, which was charged to none", line)
     return bool(results) and all(results)

@@ -12,6 +12,10 @@ from ._addresses import read_address
 from ._decorated import marks_on
 
 _MOST_WRAPPERS = 64
+_USER = "user.pk"
+
+Candidates = tuple[tuple[Limit, str], ...]
+"""Buckets, each with the kind of its key as it is shown."""
 
 
 class NeedsRate(Exception):
@@ -23,7 +27,7 @@ class ListedLimit(NamedTuple):
     path: str
     client: Any
     # From a caller and perhaps a rate: for each rate, the buckets that the caller may be in.
-    buckets: Callable[[str, str | None], list[list[Limit]]]
+    buckets: Callable[[str, str | None], list[Candidates]]
 
 
 def limits_in(app: Any) -> list[ListedLimit]:
@@ -118,7 +122,7 @@ def _defined(view_class: Any, method: str) -> list[Any]:
 def _listed(setup: Any, kinds: BucketKinds, route: str, path: str, rule: Rule) -> ListedLimit:
     naming: Naming = setup.naming
 
-    def buckets(caller: str, rate: str | None) -> list[list[Limit]]:
+    def buckets(caller: str, rate: str | None) -> list[Candidates]:
         if (parts := rule.parts) is None:
             if rate is None:
                 raise NeedsRate
@@ -130,15 +134,17 @@ def _listed(setup: Any, kinds: BucketKinds, route: str, path: str, rule: Rule) -
         if (function := rule.key or naming.key) and rule.kind != ADDRESS:
             keys.append((kind, _spelled(function, caller)))
         if read_address(caller) or caller == "unknown":
-            keys.append((address_kind, _spelled(naming.address, caller)))
+            keys.insert(0, (address_kind, _spelled(naming.address, caller)))
         name = naming.prefix + (rule.name or route)
         found = zip(*(rule.buckets(name, parts, *key) for key in keys), strict=True)
-        return [list(each) for each in found if isinstance(each[0], Limit)]
+        shown = [_USER if each.startswith("user") else each for each, _ in keys]
+        rows: Any = (zip(each, shown, strict=True) for each in found if isinstance(each[0], Limit))
+        return list(map(tuple, rows))
 
     return ListedLimit(route, path, setup.judge._client, buckets)
 
 
-def _throttled(throttle: Any, caller: str, rate: str | None) -> list[list[Limit]]:
+def _throttled(throttle: Any, caller: str, rate: str | None) -> list[Candidates]:
     from rest_framework.settings import api_settings
 
     from ._django_settings import project
@@ -160,8 +166,12 @@ def _throttled(throttle: Any, caller: str, rate: str | None) -> list[list[Limit]
                 throttle.scope, throttle.rate = scope, its_rate
                 throttle.num_requests, throttle.duration = throttle.parse_rate(its_rate)
             own_format = throttle.cache_format % {"scope": scope, "ident": ident}
-            keys = f"{'address' if read_address(caller) else 'user'}:{ident}", own_format, caller
-            found += [[limit.per(key) for key in keys] for limit in throttle._limits()]
+            kind, shown = (ADDRESS, ADDRESS) if read_address(caller) else ("user", _USER)
+            keys = {f"{kind}:{ident}": shown, own_format: "key", caller: "key"}
+            found += [
+                tuple((limit.per(key), f"{keys[key]}, scope {scope}") for key in keys)
+                for limit in throttle._limits()
+            ]
     return found
 
 

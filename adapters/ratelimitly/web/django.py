@@ -95,7 +95,8 @@ def limit(
         key: What tells callers apart: "address" or "ip", "user" or "user_or_ip", "header:<name>",
             "get:<name>", "post:<name>", or a function. A posted field is read from a form or from
             JSON. Fields ignore case, surrounding spaces and Unicode variants. A request without
-            the value is keyed by its address.
+            the value is keyed by its address. In REST framework only a view's handlers, such as
+            `get`, know the user.
         cost: The tokens to take from each limit: a number or a function.
         name: Replaces the view's name, so that views with the same name, rate and kind of key
             share buckets.
@@ -113,6 +114,7 @@ def limit(
         get_judge()._require_possible(rule.fixed, rule.charge_if)
 
     def apply(target: Any) -> Any:
+        _refuse_user_before_authentication(getattr(target, "cls", target), (rule,))
         if isinstance(target, type) and issubclass(target, views.View):
             dispatch = vars(target).get("dispatch") or _inherited_dispatch(target)
             target.dispatch = decorate(limit, dispatch, rule, _wrap)  # type: ignore[method-assign]
@@ -122,6 +124,15 @@ def limit(
         return decorate(limit, target, rule, _wrap)
 
     return apply
+
+
+def _refuse_user_before_authentication(view: object, rules: Iterable[Rule]) -> None:
+    if hasattr(view, "perform_authentication") and any(rule.kind == "user" for rule in rules):
+        raise TypeError(
+            'key="user" around a REST framework view runs before its authentication: decorate '
+            "the handler, such as get or list, put limit below @api_view, or use "
+            "ratelimitly.web.rest_framework.UserRateThrottle"
+        )
 
 
 def _inherited_dispatch(view_class: Any) -> View:
@@ -193,6 +204,8 @@ def _wrap(view: View, rules: tuple[Rule, ...]) -> View:
         instance, request = (bound_to, args[0]) if hasattr(args[0], "META") else args[:2]
         if instance is None:
             return _LimitedCall(request, function_name, function_name)
+        if method == "dispatch":  # its decorator could not see the class
+            _refuse_user_before_authentication(instance, rules)
         owner = dotted_name(type(instance))
         return _LimitedCall(request, owner, owner if method == "dispatch" else f"{owner}.{method}")
 

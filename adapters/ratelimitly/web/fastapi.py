@@ -15,7 +15,7 @@ from ratelimitly_core.web.verdict import Verdict
 from .._client.asynchronous import AsyncClient
 from .._client.runners import run_async
 from .._extras import needs_extra
-from ._arguments import require_arguments
+from ._arguments import require_arguments, with_porting_advice
 from ._asgi import App, Lifespan, ResponseWatch, refuse
 from ._judge import AsyncJudge, note_in_stack
 from ._keys import ConflictingHeaders
@@ -112,6 +112,7 @@ class Limiter(BaseLimiter[AsyncJudge]):
 
     _setting_names = _Settings.__annotations__
 
+    @with_porting_advice
     def __init__(self, app: FastAPI | None = None, **settings: Unpack[_Settings]) -> None:
         super().__init__(settings)
         self._current: ContextVar[_FastApiRequest | None] = ContextVar("request", default=None)
@@ -143,6 +144,7 @@ class Limiter(BaseLimiter[AsyncJudge]):
             raise RuntimeError("call limiter.init_app(app) first")
         return self._application.judge
 
+    @with_porting_advice
     def limit(
         self,
         limits: Rates | Callable[..., Any],
@@ -193,9 +195,9 @@ class Limiter(BaseLimiter[AsyncJudge]):
         return _Dependency(self._new_dependency(rule, needs))
 
     def exempt(self, endpoint: _Endpoint) -> _Endpoint:
-        """A decorator that frees a route from this limiter's limits, wherever they were given.
+        """A decorator that frees a route from the limits of its routers and the application.
 
-        Their dependencies, such as a sign-in, still run.
+        Their dependencies, such as a sign-in, still run. The route's own limits still apply.
         """
         if not inspect.isroutine(endpoint):
             raise TypeError(f"exempt takes a route's function, not {type(endpoint).__name__}")
@@ -285,9 +287,8 @@ class Limiter(BaseLimiter[AsyncJudge]):
         return plan
 
     def _groups_of(self, route: ServedRoute, method: str, overrides: Any) -> Groups:
-        groups = route.groups(self, method, overrides)
         is_exempt = inspect.unwrap(route.context.endpoint) in self._exempt
-        return dict.fromkeys(groups, ()) if is_exempt else groups
+        return route.groups(self, method, overrides, is_exempt)
 
     def _describe(self, app: FastAPI, document: dict[str, Any]) -> dict[str, Any]:
         for route in served_routes(app):

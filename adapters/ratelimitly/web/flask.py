@@ -1,9 +1,9 @@
 """Limits for a Flask application's routes and blueprints."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from inspect import iscoroutinefunction, unwrap
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, NoReturn, TypeVar, Unpack
 from weakref import WeakKeyDictionary
 
 from ratelimitly_core.web.check import ChargeIf
@@ -14,7 +14,7 @@ from ratelimitly_core.web.verdict import Verdict
 
 from .._client.sync import SyncClient
 from .._extras import needs_extra
-from ._arguments import require_arguments
+from ._arguments import require_arguments, with_porting_advice
 from ._decorated import Mark, View, decorate, marks_on, wrapping_of
 from ._flask_config import with_config
 from ._judge import Judge
@@ -35,6 +35,16 @@ class _Settings(IntegrationOptions, total=False):
     key: Callable[[], object] | None
 
 
+class _Decorator(partial[Any]):
+    def __enter__(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "limiter.limit(...) is a decorator, not a context manager: move the block into a "
+            "function, decorate that, and call it in the view"
+        )
+
+    __exit__ = __enter__
+
+
 class _FlaskRoute(NamedTuple):
     """The rules of one endpoint and method."""
 
@@ -46,15 +56,23 @@ class _FlaskRoute(NamedTuple):
 class _FlaskApplication:
     """What a limiter keeps for each application that it serves."""
 
-    def __init__(self, *, default_limits: Any = None, **settings: Any) -> None:
-        require_arguments("default_limits", default_limits)
+    def __init__(self, config: Any, **settings: Any) -> None:
+        if "default_limits" in settings:
+            config = {"RATELIMIT_DEFAULT": settings.pop("default_limits")}
+        self._config = config
         self.judge, self.naming = set_up(Judge, (), **settings)
-        self.defaults = (Rule(default_limits),) if default_limits else ()
         self.routes: dict[tuple[str, str], _FlaskRoute] = {}
         self.no_route = _FlaskRoute((), {}, BucketKinds(self.naming))
-        for rule in self.defaults:
-            require_plain_functions(rule)
-            self.judge._require_possible(rule.fixed, rule.charge_if)
+        self.defaults()  # so that a mistake shows at start-up
+
+    def defaults(self) -> list[Rule]:
+        """Read for each route, as `app.config` may be filled after `init_app`."""
+        if not (limits := self._config.get("RATELIMIT_DEFAULT")):
+            return []
+        require_arguments("default_limits", limits)
+        require_plain_functions(rule := Rule(limits))
+        self.judge._require_possible(rule.fixed, rule.charge_if)
+        return [rule]
 
 
 class _FlaskRequest:
@@ -103,6 +121,7 @@ class Limiter(BaseLimiter[Judge]):
 
     _setting_names = _Settings.__annotations__
 
+    @with_porting_advice
     def __init__(self, app: flask.Flask | None = None, **settings: Unpack[_Settings]) -> None:
         super().__init__(settings)
         self._state_key = f"ratelimitly.flask.{id(self)}"
@@ -120,7 +139,7 @@ class Limiter(BaseLimiter[Judge]):
             raise TypeError(f"app must be a Flask, not {type(app).__name__}: pass key= by name")
         if app in self._applications:
             raise ValueError("this limiter serves that application already")
-        application = _FlaskApplication(**with_config(self._merge(settings), app))
+        application = _FlaskApplication(app.config, **with_config(self._merge(settings), app))
         self._add_judge(application.judge)
         self._applications[app] = application
         app.extensions.setdefault("ratelimitly", []).append(self)
@@ -132,6 +151,7 @@ class Limiter(BaseLimiter[Judge]):
         """The current application's judge, which has the statistics."""
         return self._application().judge
 
+    @with_porting_advice
     def limit(
         self,
         limits: Rates | Callable[[], Rates],
@@ -184,7 +204,7 @@ class Limiter(BaseLimiter[Judge]):
                 self._marks[unwrap(target)] = marks_on(wrapper, self)
             return wrapper
 
-        return apply
+        return _Decorator(apply)
 
     def exempt(self, target: _Target) -> _Target:
         """Free a view or a blueprint from the defaults, and from its outer blueprints' limits."""
@@ -322,7 +342,7 @@ class Limiter(BaseLimiter[Judge]):
             if blueprint in self._exempt:
                 return levels
         is_static = endpoint.rpartition(".")[2] == "static"
-        return levels if is_static else [*levels, list(application.defaults)]
+        return levels if is_static else [*levels, application.defaults()]
 
     def _missed_rules(self, app: flask.Flask, view: View | None) -> list[Rule]:
         if view is None or not (marks := self._marks.get(unwrap(view))):

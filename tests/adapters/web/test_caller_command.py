@@ -21,8 +21,8 @@ from ratelimitly.web import by_header
 from ratelimitly.web.django import limit
 from ratelimitly.web.rest_framework import ScopedRateThrottle, UserRateThrottle
 
-from .helpers import ask_asgi, client_options, used
-from .test_django import api, ok
+from .helpers import ask_asgi, client_options
+from .test_django import api, changed, ok
 
 SHARED = Limit("everyone", "99/hour")
 
@@ -37,6 +37,7 @@ def caller(monkeypatch):
         assert result.exit_code == exit_code, result.output
         return " ".join(result.output.split())
 
+    monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setattr(sys, "path", list(sys.path))
     # The command closes its process's client, which here must serve further requests.
     monkeypatch.setattr(ratelimitly.blocking.Client, "__exit__", lambda *_: None)
@@ -73,22 +74,30 @@ def test_flask(caller, redis_url):
 
     assert [ask("ada"), ask("ada"), ask("bob")] == [200, 429, 200]
     shown = caller(app, "shop:app", "/orders/<id>", "ada")
-    assert "orders 1/hour 1 of 1 the next token returns in 3," in shown
+    assert "orders key2 1/hour 1 of 1 the next token returns in 3," in shown
     by_address = caller(app, "shop:create()", "orders", "2001:db8::2")
     assert "9/day 2 of 9" in by_address and "5/hour 2 of 5" in by_address
-    assert "1 of 1 reset" in caller(app, "shop:app", "GET /orders/<id>", "ada", "--reset")
+    assert "0 of 1 reset from 1" in caller(app, "shop:app", "GET /orders/<id>", "ada", "--reset")
     assert [ask("ada"), ask("bob")] == [200, 429]
 
 
-def test_what_all_callers_share_is_never_reset(caller):
-    app = flask_app(ratelimitly.blocking.Client("memory://"))
+def test_what_all_callers_share_is_never_reset(caller, redis_url):
+    app = flask_app(client := ratelimitly.blocking.Client(redis_url))
     app.test_client().get("/orders/1?user=ada")
-    assert "1 of 5 reset" in caller(app, "shop:app", "orders", "127.0.0.1", "--reset")
-    assert used(SHARED) == [1]
+    assert "address 5/hour 0 of 5 reset from 1" in caller(
+        app, "shop:app", "orders", "127.0.0.1", "--reset"
+    )
+    assert client.peek(SHARED).limits[0].used == 1
 
 
-def test_a_rate_that_a_function_chooses_is_asked_for(caller):
+@pytest.mark.parametrize("options", [[], ["--reset"]])
+def test_memory_is_refused_as_the_workers_counts_are_out_of_reach(caller, options):
     app = flask_app(ratelimitly.blocking.Client("memory://"))
+    assert "its own counts" in caller(app, "shop:app", "orders", "ada", *options, exit_code=2)
+
+
+def test_a_rate_that_a_function_chooses_is_asked_for(caller, redis_url):
+    app = flask_app(ratelimitly.blocking.Client(redis_url))
     app.test_client().get("/plan")
     assert "--rate" in caller(app, "shop:app", "/plan", "ada", exit_code=2)
     assert "1 of 3" in caller(app, "shop:app", "/plan", "ada", "--rate", "3 per hour")
@@ -105,18 +114,18 @@ def test_mistakes_and_failures(caller, cluster):
     assert "no decision" in caller(app, "shop:app", "orders", "ada", exit_code=3)
 
 
-def test_a_trio_client_is_run_on_trio(caller):
+def test_a_trio_client_is_run_on_trio(caller, redis_url):
     app = fastapi.FastAPI()
-    client = ratelimitly.trio.Client("memory://")
+    client = ratelimitly.trio.Client(redis_url)
     limiter = ratelimitly.web.fastapi.Limiter(app, client=client, on_unavailable="deny")
     app.get("/a", dependencies=[limiter.limit("1/hour")])(lambda: "ok")
-    assert "GET /a 1/hour 0 of 1" in caller(app, "shop:app", "GET /a", "192.0.2.1")
+    assert "GET /a address 1/hour 0 of 1" in caller(app, "shop:app", "GET /a", "192.0.2.1")
 
 
-def test_fastapi(caller):
+def test_fastapi(caller, redis_url):
     def new_app():
         (app := fastapi.FastAPI()).mount("/v1", inner := fastapi.FastAPI())
-        client = ratelimitly.asyncio.Client("memory://")
+        client = ratelimitly.asyncio.Client(redis_url)
         limiter = ratelimitly.web.fastapi.Limiter(inner, client=client, on_unavailable="deny")
         limits = [limiter.limit("1/hour", key=by_header("X-Key"))]
         inner.get("/items/{id}", dependencies=limits)(lambda: "ok")
@@ -126,11 +135,18 @@ def test_fastapi(caller):
         return ask_asgi(new_app(), "/v1/items/1", headers=[("X-Key", "k1")]).status
 
     assert [ask(), ask()] == [200, 429]
-    assert "1 of 1 reset" in caller(new_app(), "shop:app", "/v1/items/{id}", "k1", "--reset")
+    assert "0 of 1 reset from 1" in caller(new_app(), "shop:app", "/v1/items/{id}", "k1", "--reset")
     assert ask() == 200
 
 
-def test_django_and_rest_framework(caller, django_urls):
+@pytest.fixture
+def django_on_redis(django_urls, redis_url):
+    with changed(CLIENT=(client := ratelimitly.blocking.Client(redis_url))):
+        yield
+    client.close()
+
+
+def test_django_and_rest_framework(caller, django_urls, django_on_redis):
     from rest_framework.decorators import api_view, authentication_classes
 
     @limit("9/h", key=lambda request: "other")
@@ -145,12 +161,18 @@ def test_django_and_rest_framework(caller, django_urls):
         UserRateThrottle, ScopedRateThrottle, throttle_scope="up", post=lambda _, it: ok(it)
     )
     django_urls(login=SignIn.as_view(), function=function, throttled=throttled)
-    for path, name in ("/login", " ADA"), ("/function", "127.0.0.1"), ("/throttled", "7"):
+    for path, name, key in [
+        ("/login", " ADA", "post:username"),
+        ("/function", "127.0.0.1", "address"),
+        ("/throttled", "7", "user.pk, scope up"),
+    ]:
 
         def ask(path=path):
             return django.test.Client().post(path, {"username": "Ada"}, headers={"User": "7"})
 
         assert [ask().status_code, ask().status_code] == [200, 429]
-        assert "1 of 1 reset" in caller(None, "shop:app", path, name, "--reset")
+        assert f"{key} 1/hour 0 of 1 reset from 1" in caller(
+            None, "shop:app", path, name, "--reset"
+        )
         assert ask().status_code == 200
     assert "8/hour 2 of 8" in caller(None, "shop:app", "/login", "ada")

@@ -284,6 +284,20 @@ ALL = AnonRateThrottle, UserRateThrottle, ScopedRateThrottle
 ADA = {"headers": {"User": "ada"}}
 
 
+def test_the_user_is_a_key_only_after_rest_frameworks_authentication(django_urls):
+    from rest_framework.decorators import api_view
+
+    by_user = limit("2/h", key="user")
+    for view in api(), api().cls, api_view()(ok):
+        with pytest.raises(TypeError, match="UserRateThrottle"):
+            by_user(view)
+    django_urls(a=api(get=by_user(lambda self, request: ok(request))))
+    assert [served("/a", headers={"User": each}) for each in ("ada", "bob")] == [2, 2]
+    django_urls(b=method_decorator(by_user, name="dispatch")(api().cls).as_view())
+    with pytest.raises(TypeError, match="UserRateThrottle"):
+        Client().get("/b", **ADA)
+
+
 def test_a_denial_by_one_throttle_spends_nothing_of_the_others(django_urls):
     django_urls(a=api(*ALL), up=api(*ALL, throttle_scope="up"), b=api(*ALL, throttle_scope="free"))
     assert [served("/up", **ADA), served("/a", **ADA), served("/b")] == [1, 2, 2]
@@ -480,6 +494,8 @@ def test_a_header_may_be_named_as_in_meta(django_urls):
 def test_mistakes_from_other_limiters_name_the_fix(django_urls):
     with pytest.raises(TypeError, match="lambda request: "):
         limit("1/h", key=lambda group, request: 1)
+    with pytest.raises(ValueError, match="HTTP methods"):
+        limit("1/h", methods=["GET", "PSOT"])
     with (
         override_settings(RATELIMITLY={"on_unavailable": "local"}),
         pytest.raises(ImproperlyConfigured, match="use ON_UNAVAILABLE"),

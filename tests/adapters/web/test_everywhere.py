@@ -1,6 +1,7 @@
 """What every integration and both middlewares do alike."""
 
 import logging
+import os
 from urllib.parse import parse_qs
 
 import fastapi
@@ -210,7 +211,7 @@ def test_only_the_statuses_that_count_are_charged(site, url):
 def test_a_charge_if_that_raises_charges(site, caplog):
     site.serve(charge_if=lambda status: 1 / 0)
     assert site.statuses("", "", "") == [200, 200, 429]
-    assert "ZeroDivisionError" in caplog.text
+    assert "ZeroDivisionError. Its argument is the response's status" in caplog.text
 
 
 def test_a_view_resets_its_own_callers_bucket(site, url):
@@ -257,6 +258,7 @@ def test_an_outage_is_logged_once_at_each_end(site, caplog, monkeypatch):
     assert site.statuses("", "") == [200, 200]
     began, ended = our_lines(caplog, "WARNING")
     assert "each process keeps its own counts" in began and "decides again" in ended
+    assert all(line.startswith(f"process {os.getpid()}: ") for line in (began, ended))
 
 
 def test_on_verdict_can_tell_who_it_was(site):

@@ -146,6 +146,22 @@ def test_overriding_the_last_limit_leaves_the_others_in_force(app, limiter):
     assert statuses(app, 2, "/a") == [200, 429]
 
 
+def test_an_exempt_route_keeps_its_own_limit(client):
+    limiter = Limiter(client=client, on_unavailable="deny")
+    limiter.init_app(app := FastAPI(dependencies=[limiter.limit("1/hour")]))
+    router = APIRouter(dependencies=[limiter.limit("1/day")])
+    for target in app, router:
+        limiter.exempt(route(target, "/a", limiter.limit("2/hour")))
+    app.include_router(router, prefix="/v1", dependencies=[limiter.limit("1/minute")])
+    assert statuses(app, 3, "/a") == statuses(app, 3, "/v1/a") == [200, 200, 429]
+
+
+def test_slowapis_key_func_is_refused_with_the_fix(limiter):
+    for call in Limiter, limiter.limit:
+        with pytest.raises(TypeError, match="key=function"):
+            call(key_func=str)
+
+
 def test_exempt_routes_and_the_openapi_document(app, limiter):
     router = APIRouter(dependencies=[limiter.limit("1/hour")])
     route(router, "/a", responses={503: {"description": "mine"}})

@@ -12,7 +12,7 @@ from werkzeug.exceptions import HTTPException
 
 from ratelimitly import Guard, Limit
 from ratelimitly.blocking import Client
-from ratelimitly.web import Response, by_address
+from ratelimitly.web import Response, by_address, decision_of
 from ratelimitly.web.flask import Limiter
 
 from .helpers import client_options, used
@@ -203,6 +203,33 @@ def test_flask_limiters_config_is_honoured_or_refused(client):
     configured({**needed, "shadow": True}, RATELIMIT_STRATEGY="fixed-window")
 
 
+def test_a_default_that_is_configured_after_the_limiter_applies(app, client):
+    Limiter(app, client=client, on_unavailable="deny")
+    app.config["RATELIMIT_DEFAULT"] = "2/hour"
+    route(app, "/a")
+    assert served(app, "/a") == 2
+
+
+def test_a_block_is_limited_as_a_function_and_the_handler_can_name_the_limit(app, limiter):
+    with pytest.raises(TypeError, match="decorate that"), limiter.limit("1/hour"):
+        pass
+    block = limiter.limit("1/hour", name="mail")(lambda: "sent")
+    app.get("/a")(lambda: block())
+
+    @app.errorhandler(429)
+    def refused(error):
+        (limit,) = decision_of(request.environ).denied_by
+        return f"{limit.name} {limit.rate}", 429
+
+    assert [app.test_client().get("/a").text for _ in range(2)] == ["sent", "mail 1/hour"]
+
+
+def test_a_reset_with_an_unknown_name_logs_the_known_ones(app, limiter, caplog):
+    app.get("/a")(limiter.limit("2/hour", name="account")(lambda: [limiter.reset("acount")]))
+    assert app.test_client().get("/a").json == [False]
+    assert "reset('acount') found no limit" in caplog.text and "has 'account'" in caplog.text
+
+
 def test_limits_on_both_sides_of_a_sign_in(app, limiter):
     by_user = limiter.limit("1/hour", key=lambda: g.user)
     route(app, "/a", limiter.limit("4/hour"), signed_in, by_user)
@@ -337,6 +364,9 @@ async def later():
         (lambda limiter: limiter.limit("1/s", cost=70_000), "cost"),
         (lambda limiter: limiter.limit("1/s", key="user"), "key must be a function"),
         (lambda limiter: limiter.limit("1/s", methods=[]), "HTTP methods"),
+        (lambda limiter: limiter.limit("1/s", methods="PSOT"), "HTTP methods.*PSOT"),
+        (lambda limiter: limiter.limit("1/s", key_func=str), "key=function"),
+        (lambda limiter: Limiter(str, app=Flask("a")), r"write Limiter\(app, client="),
         (lambda limiter: limiter.limit(later), "no event loop"),
         (lambda limiter: limiter.limit("1/s")(MethodView), "decorators ="),
         (lambda limiter: limiter.init_app(Flask("a"), default_limits="x"), "rate 'x'"),
