@@ -610,7 +610,7 @@ class Engine:
         self, request: EngineRequest, result: RateLimitResult, server: Server, rtt_ms: float
     ) -> None:
         self._outbox.decision(request.handle, result, True)
-        self._window.on_ended()
+        self._window.in_flight -= 1
         if self._queue.requests:
             # Slow sending counts as delay: it can be a server at work on our own processor.
             rtt_ms += request.send_delay_ms
@@ -642,7 +642,7 @@ class Engine:
         else:
             first_round_ms = request.plan.first_round_ms
             self._directory.note_unanswered(request.started_ms, first_round_ms, self._now_ms)
-            self._window.on_ended()
+            self._window.in_flight -= 1
             self._drain(request)
 
     def _drain(self, request: EngineRequest) -> None:

@@ -63,7 +63,7 @@ class Window:
 
     def take_back(self, request: EngineRequest) -> None:
         """A request that was taken in is not sent after all."""
-        self.on_ended()
+        self.in_flight -= 1
         self.expect(request, -request.replies_due)
 
     def expect(self, request: EngineRequest, replies: int) -> None:
@@ -76,9 +76,6 @@ class Window:
         if was_expected and request.replies_due:
             request.replies_due -= 1
             self.reserved_bytes -= request.reply_cost
-
-    def on_ended(self) -> None:
-        self.in_flight -= 1
 
     def start_over(self, in_flight: list[EngineRequest]) -> None:
         """Count only these requests, and expect no reply until they are sent again."""

@@ -122,16 +122,13 @@ class Sockets:
         self.by_family.update(sockets)
         self._opening.clear()
         for sock in sockets.values():
-            self._watch(sock)
+            self._runtime.watch(sock, partial(self._on_readable, sock))
         sizes = [
             sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) for sock in self.by_family.values()
         ]
         if sizes:
             self._engine.set_receive_buffer(min(sizes))
             self._reads_per_pass = max(sizes) // _SMALLEST_BUFFERED_DATAGRAM + 1
-
-    def _watch(self, sock: socket.socket) -> None:
-        self._runtime.watch(sock, lambda: self._on_readable(sock))
 
 
 def _users_socket(factory: SocketFactory, family: int, kind: int) -> socket.socket:
