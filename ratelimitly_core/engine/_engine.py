@@ -524,7 +524,7 @@ class Engine:
         request.request_id, data = sealed
         request.membership = membership = self._directory.membership
         request.started_ms = now_ms
-        request.move(IN_FLIGHT)
+        request.state = IN_FLIGHT
         self._on_wire[request.request_id] = request
         self._timers.on_sent(request)
         horizon_at_ms = now_ms + request.plan.horizon_ms
@@ -618,10 +618,10 @@ class Engine:
         if len(request.replied) < request.membership.server_count and (
             request.plan.completion_delivery
         ):
-            request.move(DELIVERING)
+            request.state = DELIVERING
             self._resends[request.handle] = request
         elif request.replies_due:
-            request.move(ENDED)
+            request.state = ENDED
         else:
             self._forget(request)
 
@@ -636,7 +636,7 @@ class Engine:
     def _end(self, request: EngineRequest) -> None:
         """End a queued or in-flight request that has no decision."""
         if request.state is QUEUED:
-            request.move(GONE)
+            request.state = GONE
             self._queue.requests.pop(request.handle, None)
             del self._requests[request.handle]
         else:
@@ -647,7 +647,7 @@ class Engine:
 
     def _drain(self, request: EngineRequest) -> None:
         if request.replies_due:
-            request.move(ENDED)
+            request.state = ENDED
         else:
             self._forget(request)
 
@@ -683,7 +683,7 @@ class Engine:
         self._forget(request)
 
     def _forget(self, request: EngineRequest) -> None:
-        request.move(GONE)
+        request.state = GONE
         del self._requests[request.handle], self._on_wire[request.request_id]
         if request.replies_due:
             self._window.expect(request, -request.replies_due)

@@ -1,4 +1,4 @@
-"""One resource request, and the moves that it may make. `Engine` makes them."""
+"""One resource request. `Engine` moves it through its states, and only ever forwards."""
 
 from enum import IntEnum, auto
 from math import inf
@@ -32,14 +32,6 @@ IN_FLIGHT: Final = RequestState.IN_FLIGHT
 DELIVERING: Final = RequestState.DELIVERING
 ENDED: Final = RequestState.ENDED
 GONE: Final = RequestState.GONE
-
-MOVES: Final[dict[RequestState, set[RequestState]]] = {
-    QUEUED: {IN_FLIGHT, GONE},
-    IN_FLIGHT: {DELIVERING, ENDED, GONE},
-    DELIVERING: {ENDED, GONE},
-    ENDED: {GONE},
-    GONE: set(),
-}
 
 
 class PolicyPlan:
@@ -102,8 +94,3 @@ class EngineRequest:
     def next_turn_ms(self) -> float:
         """While it is in flight: when its round ends or its caller gives up."""
         return min(self.started_ms + self.plan.ends_ms[self.round], self.give_up_ms)
-
-    def move(self, state: RequestState) -> None:
-        if state not in MOVES[self.state]:
-            raise RuntimeError(f"a request can't go from {self.state.name} to {state.name}")
-        self.state = state

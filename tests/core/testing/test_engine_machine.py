@@ -22,6 +22,14 @@ from ratelimitly_core import (
     ServerEndpoint,
     default_request_policy,
 )
+from ratelimitly_core.engine._request import (
+    DELIVERING,
+    ENDED,
+    GONE,
+    IN_FLIGHT,
+    QUEUED,
+    EngineRequest,
+)
 from ratelimitly_core.testing import CheckedEngine, Simulation, strategies
 from ratelimitly_core.wire._envelope import envelope_for
 from ratelimitly_core.wire._server import decode_pdu, encode_reply
@@ -302,3 +310,17 @@ TestEngineMachine = EngineMachine.TestCase
 TestEngineMachine.settings = settings(
     max_examples=settings().max_examples // 2, stateful_step_count=40
 )
+
+
+class ForwardOnly(EngineRequest):
+    MOVES = ((QUEUED, IN_FLIGHT), (IN_FLIGHT, DELIVERING), (IN_FLIGHT, ENDED), (DELIVERING, ENDED))
+
+    def __setattr__(self, name, value):
+        if name == "state" and hasattr(self, "state"):
+            assert (self.state, value) in self.MOVES or (value is GONE and self.state is not GONE)
+        super().__setattr__(name, value)
+
+
+@pytest.fixture(autouse=True)
+def check_every_move(monkeypatch):
+    monkeypatch.setattr("ratelimitly_core.engine._engine.EngineRequest", ForwardOnly)

@@ -74,10 +74,14 @@ class _PooledRuntime(PollingRuntime):
 class _MadeOnce(Generic[_Part]):
     """A part that threads may race to make. The first offer stands."""
 
-    value: _Part | None = None
+    def __init__(self) -> None:
+        self.value: _Part | None = None
+        self._offers: list[_Part] = []
 
     def offer(self, part: _Part) -> bool:
-        return vars(self).setdefault("value", part) is part
+        self._offers.append(part)
+        self.value = self._offers[0]
+        return self.value is part
 
 
 class _Lane:
@@ -132,7 +136,7 @@ class Pool(Link):
     def call(self, start: Start) -> Complete:
         if self._needs_routing and (outcome := self._route(start)):
             return outcome
-        if (background := self._background.value) and self._has_crowd(background):
+        if self._background.value and self._has_crowd(self._background.value):
             return self._call_elsewhere(start)
         call, lane = DriverCall(start), None
         try:
