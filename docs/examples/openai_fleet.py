@@ -52,8 +52,8 @@ def ask(api, client, **arguments):
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     with api.chat.completions.create(**arguments, **streaming) as stream:
         for chunk in stream:
-            if chunk.usage:
-                client.settle(decision_of(stream.response), tokens.cost(chunk.usage.total_tokens))
+            if chunk.usage and (grant := decision_of(stream.response)):
+                client.settle(grant, tokens.cost(chunk.usage.total_tokens))
             if chunk.choices:
                 yield chunk.choices[0].delta.content or ""
 

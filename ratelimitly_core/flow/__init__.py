@@ -7,6 +7,7 @@ Nothing here reads a clock or does I/O. Time comes in as `now_ms`, from any mono
 from ._breaker import BreakerChange as BreakerChange
 from ._breaker import CircuitBreakerRateLimitingStrategy, State
 from ._buffer import BufferedRecord as BufferedRecord
+from ._buffer import holds_records as holds_records
 from ._composition import (
     MetricsEnabledRateLimitingStrategy,
     MultiTierRateLimitingStrategy,

@@ -4,10 +4,10 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Sequence, Set, ValuesView
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 # Slots are counted in fractions, and integers add up exactly.
 _PARTS_PER_SLOT = 1 << 20
@@ -102,14 +102,25 @@ class Buffer:
             heapq.heappop(self._backing_off)
 
 
+def holds_records(answer: object) -> TypeGuard[Iterable[Any]]:
+    """Whether it is a collection, a generator, or one of Python's own iterators, such as `filter`.
+
+    Being iterable is not enough: a failed HTTP response with no body would mean "retry nothing".
+    """
+    if isinstance(answer, Sequence | Set | ValuesView | Generator):
+        return not isinstance(answer, str | bytes | bytearray | memoryview)
+    return isinstance(answer, Iterator) and type(answer).__module__ in ("builtins", "itertools")
+
+
 def entries_to_retry(batch: list[BufferedRecord], returned: object) -> list[BufferedRecord]:
     """The entries of `batch` that `returned` names, as the same objects or as equal ones."""
     if returned is None:
         return []
-    if not isinstance(returned, Iterable) or isinstance(returned, str | bytes | Mapping):
+    if not holds_records(returned):
         raise TypeError(
-            f"send must return None or a list of the records to retry, "
-            f"not {type(returned).__name__}"
+            "send must return None or a list of the records to retry, "
+            f"not {type(returned).__name__}: have it raise on a failure, as "
+            "response.raise_for_status() does, and otherwise return nothing"
         )
     records = list(itertools.islice(returned, len(batch) + 1))
     if not records:

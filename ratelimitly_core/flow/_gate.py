@@ -19,7 +19,8 @@ from typing import Literal
 from ..checks import require_int, require_number
 from ..errors import HeldBack
 from . import _checks
-from ._composition import end_wait
+from ._breaker import CircuitBreakerRateLimitingStrategy
+from ._composition import end_wait, innermost
 from ._in_flight import NotInFlight, wake_time
 from ._interfaces import (
     BasicRateLimitingStrategy,
@@ -27,6 +28,7 @@ from ._interfaces import (
     RequestInfo,
     ResultInfo,
     checked_strategy,
+    ready_time,
 )
 from ._notices import Notice, collecting, take
 
@@ -215,10 +217,17 @@ class StrategyGate:
     def _why_blocked(self, now_ms: float) -> str:
         if self.is_held(now_ms=now_ms):
             return f"a Retry-After holds it for {(self._held_until_ms - now_ms) / 1000:.3g} s more"
-        return (
-            f"its strategy blocks, with {len(self._started_ms):,} in flight "
-            f"and {len(self._line):,} waiting"
-        )
+        why = "its strategy blocks"
+        for part in innermost(self._strategy):
+            if isinstance(part, CircuitBreakerRateLimitingStrategy) and part.should_block(
+                self._request, now_ms
+            ):
+                why = f"its circuit breaker is {part.state(now_ms).value.replace('_', '-')}"
+        why += f", with {len(self._started_ms):,} in flight and {len(self._line):,} waiting"
+        ready_ms = ready_time(self._strategy, self._request, now_ms)
+        if ready_ms is not None and ready_ms > now_ms and not isinstance(ready_ms, PollTime):
+            why += f"; it may next admit a call in {round((ready_ms - now_ms) / 1000, 3):g} s"
+        return why
 
     # The strategy
 

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from . import _checks
-from ._buffer import Buffer, BufferedRecord, by_sequence, entries_to_retry
+from ._buffer import Buffer, BufferedRecord, by_sequence, entries_to_retry, holds_records
 from ._in_flight import wake_time
-from ._interfaces import RequestInfo, ResultInfo, checked_strategy
+from ._interfaces import PollTime, RequestInfo, ResultInfo, checked_strategy
 from ._notices import Notice, collecting, take
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
@@ -29,6 +29,7 @@ from ._writer_values import (
 T = TypeVar("T")
 
 _DEFAULT_BUFFER = 10_000
+_MEASURED_BY_LEN = (bytes, str, bytearray, memoryview)
 
 
 @dataclass(slots=True)
@@ -153,15 +154,12 @@ class SinkWriterMachine(Generic[T]):
         """The record's size, if it is one that may be written. This changes nothing."""
         if self._max_record_bytes is None:
             return 0
-        try:
-            size = self._size_of(record)
-        except TypeError:
-            if self._size_of is not len or hasattr(record, "__len__"):
-                raise
+        if self._size_of is len and not isinstance(record, _MEASURED_BY_LEN):
             raise TypeError(
-                f"a record of type {type(record).__name__} has no len(): give the writer "
-                "size_of, a function that returns a record's size in bytes"
-            ) from None
+                f"len() can't measure a record of type {type(record).__name__} in bytes: give the "
+                "writer size_of, such as lambda record: len(json.dumps(record))"
+            )
+        size = self._size_of(record)
         if type(size) is not int or size < 0:
             _checks.integer("the result of size_of", size, 0)
         if size > self._max_record_bytes:
@@ -221,6 +219,12 @@ class SinkWriterMachine(Generic[T]):
         for each in leaves_of(error):
             if isinstance(each, RetryLater):
                 self._pause_until(now_ms + 1000 * (each.retry_after or 0))
+                if each.records is not None and not holds_records(each.records):
+                    reason = (
+                        "RetryLater takes a list of the records to retry, not "
+                        f"{type(each.records).__name__}: give a wait as RetryLater(retry_after=...)"
+                    )
+                    self.stop(reason, cause=error, now_ms=now_ms)
             elif not (isinstance(each, retry_on) or isinstance(error, retry_on)):
                 self.stop(f"send raised {_describe(each)}", cause=error, now_ms=now_ms)
         self._finish(batch_id, retry, error, now_ms)
@@ -397,9 +401,13 @@ class SinkWriterMachine(Generic[T]):
             return 0
 
         request = self._request(buffer.fitting(limit, self._max_bytes))
-        if strategy.should_block(request, now_ms):
-            self._wake_ms = wake_time(strategy, request, len(self._batches), now_ms)
-            return 0
+        while strategy.should_block(request, now_ms):
+            wake_ms = wake_time(strategy, request, len(self._batches), now_ms)
+            if self._batches or not isinstance(wake_ms, PollTime) or request.batch_size == 1:
+                self._wake_ms = wake_ms
+                return 0
+            # No completion is coming and no time is promised, so this size may never be admitted.
+            request = self._request(request.batch_size // 2)
         return request.batch_size
 
     def _next_timeout_ms(self) -> float:

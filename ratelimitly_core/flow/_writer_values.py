@@ -25,7 +25,7 @@ class AsyncSinkWriterConfiguration:
         max_batch_size_in_bytes: The most bytes in a batch. With no limit on bytes, which is the
             default, records are not measured and may be any objects.
         max_in_flight_requests: How many calls of `send` may run at once, whatever the strategy.
-            With 1, records keep their order.
+            With 1, records go in order, but a retried one follows those of its batch that arrived.
         max_buffered_requests: How many records, despite the name, may wait to be sent before
             `write` waits too. By default 10,000, or two batches if that is more.
         max_time_in_buffer_ms: How long a record waits for its batch to fill.

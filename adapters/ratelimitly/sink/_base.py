@@ -192,7 +192,10 @@ class BaseWriter(Generic[T]):
         mark(error, self._token, records)
         if is_own or not records:
             return
-        message = f"a sink writer stopped ({reason}); its snapshot() has {len(records)} records"
+        message = (
+            f"a sink writer stopped ({reason}); "
+            f"undelivered_records(error) has {len(records)} records from it"
+        )
         attach(error, records, message)
         if is_cancellation(error):
             raise self._new_error(message, records) from reason and reason.__cause__

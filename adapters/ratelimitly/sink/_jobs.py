@@ -2,10 +2,10 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from ratelimitly_core.flow import RetryLater, leaves_of
+from ratelimitly_core.flow import RetryLater, holds_records, leaves_of
 
 from .._retry_after import seconds_in
 from ._undelivered import is_cancellation
@@ -74,6 +74,6 @@ def read_answer(
 
 def _listed(answer: Any, batch_size: int) -> Any:
     """The records of an answer as a new list. Anything else is left for the machine to refuse."""
-    if not isinstance(answer, Iterable) or isinstance(answer, str | bytes | Mapping):
+    if not holds_records(answer):
         return answer
     return list(itertools.islice(answer, batch_size + 1))  # one too many shows an endless answer

@@ -45,7 +45,8 @@ class AsyncSinkWriter(BaseWriter[T]):
         send: Gets a list, and returns the records to retry or `None`, or raises `RetryLater`.
             Any other exception that is not in the configuration's `retry_on` stops the writer.
         configuration: Without one, every setting has its default.
-        size_of: Gives a record's size, if the configuration limits bytes.
+        size_of: Gives a record's size, if the configuration limits bytes. The default, `len`,
+            takes only bytes and text, and counts text in characters.
         quota: A limit to share with other writers.
         on_undelivered: A plain or an async function, called as `on_undelivered(records, error)`,
             one call at a time. If it raises, or still runs `request_timeout_ms` after the writer

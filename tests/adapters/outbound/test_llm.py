@@ -1,6 +1,7 @@
 """The manual's recipe, with the real SDK against the example's mock, and budgets on Redis."""
 
 import importlib.util
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,16 @@ def test_a_provider_that_enforces_its_minute_by_the_second_refuses_nothing(examp
     ):
         answers = [answer(example, api, client) for _ in range(25)]
     assert answers == ["Just because."] * 25 and provider.refused == 0 and client.monotonic() < 3.2
+
+
+def test_the_recipe_answers_a_call_that_was_sent_without_a_grant(example):
+    with socket.socket() as unreachable, example.MockApi(10, 30_000, 60) as provider:
+        unreachable.bind(("127.0.0.1", 0))
+        with Client(f"redis://127.0.0.1:{unreachable.getsockname()[1]}") as client:
+            http = example.openai.DefaultHttpxClient()
+            example.attach(http, client=client, limits=example.limits, on_no_decision="send")
+            with example.openai.OpenAI(http_client=http, base_url=provider.url, api_key="x") as api:
+                assert answer(example, api, client) == "Just because."
 
 
 def test_a_large_image_and_a_redirect_are_charged_what_they_cost(example):

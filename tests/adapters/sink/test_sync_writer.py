@@ -1,5 +1,6 @@
 """SinkWriter on threads and on gevent."""
 
+import io
 import itertools
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import gevent
 import gevent.event
 import gevent.pool
 import pytest
+import requests
+import urllib3
 
 from ratelimitly.sink import SinkError, SinkWriter
 from ratelimitly_core.flow import NoOpRateLimitingStrategy
@@ -237,6 +240,24 @@ def test_an_endless_answer_is_refused(runtime):
         writer.write(1)
 
 
+def empty_503():
+    response = requests.Response()
+    response.status_code, response.raw = 503, io.BytesIO()
+    return response
+
+
+@pytest.mark.parametrize(
+    "answer", [empty_503, lambda: urllib3.HTTPResponse(io.BytesIO(), status=503), bytearray]
+)
+def test_an_empty_response_is_not_taken_for_a_delivery(answer):
+    with (
+        pytest.raises(SinkError, match="raise_for_status") as caught,
+        SinkWriter(lambda batch: answer()) as writer,
+    ):
+        writer.write(1)
+    assert (caught.value.undelivered_records, writer.statistics().delivered) == ([1], 0)
+
+
 def test_records_that_another_writers_error_cannot_carry_are_pointed_out(runtime, caplog):
     outer, inner = runtime.writer(runtime.hang), runtime.writer(lambda batch: 1 / 0)
     with pytest.raises(SinkError) as caught, outer, inner:
@@ -244,7 +265,7 @@ def test_records_that_another_writers_error_cannot_carry_are_pointed_out(runtime
         inner.write(3)
     assert (caught.value.undelivered_records, outer.snapshot()) == ([3], [1, 2])
     (note,) = caught.value.__notes__
-    assert "snapshot() has 2 records" in note
+    assert "undelivered_records(error) has 2 records" in note
     assert caplog.messages == [note]
 
 

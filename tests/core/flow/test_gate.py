@@ -179,6 +179,17 @@ def test_the_timeout_counts_from_joining():
     assert (gate.take_woken(), gate.wait("c", now_ms=60)) == (["c"], 1000)
 
 
+@pytest.mark.parametrize("wrap", [lambda inner: inner, flow.MultiTierRateLimitingStrategy])
+def test_a_refusal_names_an_open_breaker_and_when_it_may_admit(wrap):
+    gate = lined_up(wrap(flow.CircuitBreakerRateLimitingStrategy(1, 30_000, 1)), "a")
+    gate.leave("a", "failed", now_ms=0)
+    with pytest.raises(HeldBack, match=r"breaker is open.*may next admit a call in 28\.5 s"):
+        gate.wait("b", now_ms=1500, timeout_ms=0)
+    assert gate.try_enter("probe", now_ms=30_000)
+    with pytest.raises(HeldBack, match="breaker is half-open, with 1 in flight"):
+        gate.wait("c", now_ms=30_000, timeout_ms=0)
+
+
 def test_a_timeout_of_zero_takes_a_free_slot_and_waits_for_none():
     gate = StrategyGate(one_at_a_time())
     assert gate.wait("a", now_ms=0, timeout_ms=0) is None

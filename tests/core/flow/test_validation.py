@@ -142,7 +142,9 @@ def test_multi_tier_needs_strategies():
         flow.MultiTierRateLimitingStrategy([NO_OP])
 
 
-def test_a_record_without_a_length_points_to_size_of():
+@pytest.mark.parametrize("record", [5, {"text": "x" * 900}, ["x" * 900], ("key", b"value")])
+def test_a_record_that_len_cannot_measure_points_to_size_of(record):
     machine = flow.SinkWriterMachine(configuration(), random=random.random)
-    with pytest.raises(TypeError, match=r"type int has no len.*size_of"):
-        machine.measure(5)
+    with pytest.raises(TypeError, match=rf"type {type(record).__name__} in bytes.*size_of"):
+        machine.measure(record)
+    assert [machine.measure(each) for each in ("ab", bytearray(2), memoryview(b"ab"))] == [2] * 3

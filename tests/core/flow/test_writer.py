@@ -1,5 +1,6 @@
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -182,6 +183,23 @@ class TestDefaults:
 
 
 class TestRetries:
+    @pytest.mark.parametrize(
+        "answer", [(3,), {3}, {"id": 3}.values(), filter(None, [3]), (n for n in [3])]
+    )
+    def test_may_be_named_by_any_collection_or_lazily(self, answer):
+        bench = unpaced().write(range(10))
+        bench.answer(0, answer)
+        assert (bench.machine.error, bench.machine.snapshot()) == (None, [3])
+
+    @pytest.mark.parametrize(
+        "error", [RetryLater(5), RetryLater("5"), ExceptionGroup("", [RetryLater(0.5)])]
+    )
+    def test_a_wait_in_place_of_records_points_to_retry_after(self, error):
+        bench = unpaced().write(range(10))
+        bench.answer(0, error)
+        assert "RetryLater(retry_after=" in str(bench.machine.error)
+        assert bench.machine.error.undelivered_records == list(range(10))
+
     def test_go_to_the_head_in_order_after_a_back_off(self):
         bench = unpaced().write(range(30))
         bench.answer(0, [7, 2])
@@ -351,6 +369,22 @@ class TestGivingUp:
         error = Bench(rate_limiting_strategy=strategy).write(range(10)).machine.error
         assert "would never end" in str(error)
         assert error.undelivered_records == list(range(10))
+
+    @pytest.mark.parametrize("wrap", [lambda inner: inner, flow.MultiTierRateLimitingStrategy])
+    @pytest.mark.parametrize(("window", "sizes"), [(5, [5, 5]), (1, [1] * 10)])
+    def test_a_strategy_that_blocks_its_own_maximum_gets_smaller_batches(self, wrap, window, sizes):
+        strategy = SimpleNamespace(
+            register_in_flight_request=lambda *_: None,
+            register_completed_request=lambda *_: None,
+            should_block=lambda request, now_ms: now_ms < 50 or request.batch_size > window,
+            get_max_batch_size=lambda _: 10,
+        )
+        bench = Bench(instant=True, rate_limiting_strategy=wrap(strategy)).write(range(10))
+        bench.machine.flush()
+        bench.run_until(49)
+        assert bench.sent == []
+        bench.run_until(50)
+        assert (bench.sent, list(map(len, bench.batches))) == (list(range(10)), sizes)
 
     def test_a_strategy_that_raises_loses_nothing(self):
         strategy = flow.NoOpRateLimitingStrategy()
