@@ -2,6 +2,7 @@
 
 from binascii import hexlify
 from collections.abc import Sequence
+from functools import lru_cache
 from struct import Struct
 from typing import Any
 
@@ -25,10 +26,11 @@ class Keys:
 
     def __init__(self, prefix: bytes) -> None:
         self.prefix = prefix
+        self._bucket_prefix = prefix + b"1:b:"
 
     def of_bucket(self, limit: Limit) -> bytes:
-        name = hexlify(limit.bucket_id)
-        return b"%b1:b:%b:%d:%d" % (self.prefix, name, limit.rate_limit, limit.window_size_ms)
+        ending, _ = _ending_and_description(limit.rate_limit, limit.window_size_ms, 0)
+        return self._bucket_prefix + hexlify(limit.bucket_id) + ending
 
     def of_tracker(self, entry: Any) -> bytes:
         settings = entry.ttl_ms, entry.max_samples, entry.min_sample_threshold
@@ -38,9 +40,15 @@ class Keys:
         """Entries for one bucket add up, and the lowest threshold for a tracker counts."""
         parts: Parts = {}
         for limit in limits:
-            key, tokens = self.of_bucket(limit), limit.tokens_requested
-            parts[key] = describe_bucket(
-                limit, tokens + cost_in(parts[key]) if key in parts else tokens
+            tokens = limit.tokens_requested
+            ending, description = _ending_and_description(
+                limit.rate_limit, limit.window_size_ms, tokens
+            )
+            key = self._bucket_prefix + hexlify(limit.bucket_id) + ending
+            parts[key] = (
+                describe_bucket(limit, tokens + cost_in(parts[key]))
+                if key in parts
+                else description
             )
         if guards:
             for guard in sorted(guards, key=lambda guard: -guard.threshold_ms):
@@ -51,8 +59,15 @@ class Keys:
         return parts
 
 
+@lru_cache(maxsize=1024)
+def _ending_and_description(rate_limit: int, window_ms: int, tokens: int) -> tuple[bytes, bytes]:
+    """The end of a bucket's key, and its description. All the users of a limit share them."""
+    description = _describe(_BUCKET, window_ms * 1000, rate_limit, tokens, 0, 0)
+    return b":%d:%d" % (rate_limit, window_ms), description
+
+
 def describe_bucket(limit: Limit, tokens: int) -> bytes:
-    return _describe(_BUCKET, limit.window_size_ms * 1000, limit.rate_limit, tokens, 0, 0)
+    return _ending_and_description(limit.rate_limit, limit.window_size_ms, tokens)[1]
 
 
 def describe_refund(description: bytes, row: Sequence[float]) -> bytes:
