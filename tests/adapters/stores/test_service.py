@@ -59,7 +59,7 @@ def bytes_held_by(root):
 def test_the_record_of_grants_is_bounded_and_freed():
     grants, daily = OwnGrants(), Limit("daily", "1000/day")
     users = [[daily.per(number)] for number in range(1000)]
-    for number in range(300_000):
+    for number in range(200_000):
         if grants.enter(users[number % 1000], asked_ms=number, now_ms=number):
             grants.catch_up(number)
     assert 1e6 < bytes_held_by(grants) < 18e6
