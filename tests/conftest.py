@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,20 @@ _common = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("quick", derandomize=True, max_examples=100, **_common)
 settings.register_profile("long", derandomize=False, max_examples=5000, **_common)
 settings.load_profile("quick")
+
+# Or each worker would rewrite the assertions of every test file anew.
+sys.dont_write_bytecode = False
+
+
+def pytest_sessionstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Every framework is loaded by now, and walking those at each collection is slow."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
