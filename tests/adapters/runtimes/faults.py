@@ -148,9 +148,7 @@ def interrupt_at_random(runtime, count, options, seed=0, bystanders=3):
         try:
             keep_calling()
         except ERRORS as caught:
-            expected = raised.pop()
-            # redis-py may drop a `TimeoutError`, and the store then raises another in its place.
-            assert caught is expected or (type(expected) is TimeoutError and "Redis" in str(caught))
+            assert caught is raised.pop()
             seen[type(caught)] += 1
     others.stop()
     if lookups := client.statistics().lookups:

@@ -180,7 +180,7 @@ def test_a_call_that_times_out_leaves_its_reply_for_nobody(server):
     with Client(server.url) as client:
         client.warm_up()
         server.stall()
-        for _ in range(2):  # on a borrowed connection, and then through the thread
+        for _ in range(2):  # one that has been sent, and one that waits behind it
             with pytest.raises(TimedOut):
                 client.check(ORDERS.cost(9), timeout=0.05)
         server.resume()
@@ -307,7 +307,7 @@ def share_a_limit(name, url):
     runtime.run(main())
 
 
-@pytest.mark.parametrize("name", [name for name in RUNTIMES if name not in ("threads", "qt")])
+@pytest.mark.parametrize("name", sorted(RUNTIMES.keys() - {"threads", "threads_no_poll", "qt"}))
 def test_every_runtime_shares_a_limit(name, redis_url):
     printed = run_forked(share_a_limit, name, redis_url, fresh=name.endswith("_patched"))
     assert printed == "True True True False\n"

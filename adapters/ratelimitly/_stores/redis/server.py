@@ -106,13 +106,14 @@ class RedisNode:
     # For callers
 
     def ask(self, command: Command, started: float, seconds: float) -> object:
-        """For a caller that may block: the reply, or `None` if no connection is at hand."""
-        if (connection := self._borrow(started)) is None:
+        """For a caller that may block: the reply, or `None` if no connection is at hand.
+
+        redis-py's one way to wait for less than the socket's timeout can swallow an interrupt.
+        """
+        if seconds < self._location_seconds or (connection := self._borrow(started)) is None:
             return None
         try:
             connection.send_packed_command([pack_command(command)], False)
-            if seconds < self._location_seconds and not connection.can_read(seconds):
-                raise redis.TimeoutError
             reply = connection.read_response()
         except redis.ResponseError as error:
             self._give_back(connection, isinstance(error, redis.ReadOnlyError))
@@ -123,7 +124,9 @@ class RedisNode:
             connection.disconnect()
             raise
         else:
-            self._give_back(connection, False)
+            self._idle.append((connection, monotonic()))
+            if self._is_closed or len(self._idle) > _MOST_IDLE:
+                self._drop_spare_connections()
             return reply
         connection.disconnect()
         if monotonic() < started + seconds - _CLOCK_SLACK_SECONDS:
@@ -244,9 +247,12 @@ class RedisNode:
 
     def _give_back(self, connection: AbstractConnection, is_demoted: bool) -> None:
         self._idle.append((connection, monotonic()))
-        if is_demoted or self._is_closed:  # the next connection finds the address again
+        if is_demoted:  # the next connection finds the address again
             self.drop_connections()
-        elif len(self._idle) > _MOST_IDLE:
+        self._drop_spare_connections()
+
+    def _drop_spare_connections(self) -> None:
+        while len(self._idle) > (0 if self._is_closed else _MOST_IDLE):
             with suppress(IndexError):
                 self._idle.popleft()[0].disconnect()
 
@@ -282,10 +288,8 @@ def _read_last(connection: AbstractConnection, commands: list[Command]) -> objec
 
 
 def _raise_any_interrupt(error: BaseException) -> None:
-    """redis-py takes a signal handler's `TimeoutError` for its socket's, and wraps or drops it."""
+    """redis-py takes a signal handler's `TimeoutError` for its socket's, and wraps it."""
     while isinstance(error.__context__, TimeoutError) and error.__context__ is not sys.exception():
         error = error.__context__
-    if isinstance(error, redis.TimeoutError):
-        raise TimeoutError("a signal handler raised this during a call to Redis")
     if isinstance(error, TimeoutError) and error.errno is None:  # else it is the system's
         raise error
