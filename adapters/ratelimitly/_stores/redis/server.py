@@ -289,7 +289,7 @@ def _read_last(connection: AbstractConnection, commands: list[Command]) -> objec
 
 def _raise_any_interrupt(error: BaseException) -> None:
     """redis-py takes a signal handler's `TimeoutError` for its socket's, and wraps it."""
-    while isinstance(error.__context__, TimeoutError) and error.__context__ is not sys.exception():
-        error = error.__context__
+    while (inner := error.__context__) is not None and inner is not sys.exception():
+        error = inner
     if isinstance(error, TimeoutError) and error.errno is None:  # else it is the system's
         raise error
