@@ -192,6 +192,10 @@ def time_out_a_stand_in(count, seed=0):
     def on_alarm(number, frame):
         raise TimeoutError
 
+    def keep_asking():  # a function, as CPython 3.14 can leave a loop's jump outside its `try`
+        while True:
+            served.append(judge.decide(environ_for(), [Limit("hourly", "5/hour")]).refusal is None)
+
     random.seed(seed)
     signal.signal(signal.SIGALRM, on_alarm)
     client = new_client("blocking", resolver=lambda name: [], dns_wait_ms=1)
@@ -199,10 +203,7 @@ def time_out_a_stand_in(count, seed=0):
     for _ in range(count):
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(0.000_01, 0.002))
-            while True:
-                served.append(
-                    judge.decide(environ_for(), [Limit("hourly", "5/hour")]).refusal is None
-                )
+            keep_asking()
         except TimeoutError:
             pass
     print(sum(served))

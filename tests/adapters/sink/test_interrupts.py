@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
+from itertools import count
 
 import pytest
 
@@ -37,7 +38,14 @@ def test_interrupted_calls_leave_the_writer_working():
     def interrupt():
         raise Interrupt
 
-    delivered, accepted, chance, record = [], [], random.Random(0), 0
+    def keep_writing():  # a function, as CPython 3.14 can leave a loop's jump outside its `with`
+        for record in records:
+            writer.write(record)
+            accepted.append(record)
+            if record % 150 == 0:
+                writer.flush()
+
+    delivered, accepted, chance, records = [], [], random.Random(0), count(1)
     with (
         SinkWriter(delivered.extend, configuration(), lambda _: 1) as writer,
         handling(interrupt) as arm,
@@ -45,11 +53,7 @@ def test_interrupted_calls_leave_the_writer_working():
         for _ in range(200):
             with suppress(Interrupt):
                 arm(chance.uniform(1e-5, 1e-3))
-                while True:
-                    writer.write(record := record + 1)
-                    accepted.append(record)
-                    if record % 150 == 0:
-                        writer.flush()
+                keep_writing()
     assert delivered == sorted(set(delivered))
     assert set(accepted) <= set(delivered)
 
