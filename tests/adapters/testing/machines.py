@@ -4,6 +4,7 @@ python -m tests.adapters.testing.machines find [SEEDS]
 python -m tests.adapters.testing.machines pass [EXAMPLES]
 """
 
+import re
 import sys
 import time
 from contextlib import suppress
@@ -97,7 +98,8 @@ def failure_of(machine, number, **changes):
         search(machine, number, **changes)
     except AssertionError as error:
         timeline, *others = error.__notes__
-        lines = "\n".join(others).splitlines()
+        # An old hypothesis spreads a fault's fields over several lines.
+        lines = re.sub(r",\n\s*", ", ", "\n".join(others)).splitlines()
         rules = ("send_email", "log_in", "inject", "pass_time")
         steps = [line for line in lines if line.removeprefix("state.").startswith(rules)]
         return steps, timeline.splitlines()[1:]
