@@ -7,6 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from ratelimitly_core.web.response import Headers, render, status_line
 from ratelimitly_core.web.verdict import Verdict
 
+from ._client.runners import run
 from ._client.sync import SyncClient
 from .web._judge import Judge
 from .web._middleware import Middleware
@@ -55,7 +56,7 @@ class _Watch:
         self, status: str, headers: Headers, exc_info: Any = None
     ) -> Callable[..., object]:
         self._status = int(status[:3])
-        self._judge._settle(self._verdict, self._status)
+        run(self._judge._judging.finish([self._verdict], self._status))
         headers = [*headers, *self._verdict.headers(name for name, _ in headers).items()]
         write = self._start_response(status, headers, exc_info)
 

@@ -10,7 +10,7 @@ from ..limits import Limit
 from .requests import GRANTED, ROW, Keys, Parts, cost_in
 
 _SERVER_ID = 1
-_SPENDS, _DATA = 4, 5  # their places in a `Reply`
+_DATA = 5  # its place in a `Reply`
 _NOT_YET_READ: Waits = 0, {}
 
 
@@ -71,7 +71,8 @@ class RedisDecision(Decision):
     def __init__(self, fields: tuple[Any, ...]) -> None:
         """They are those of a `Reply`."""
         self._fields = fields
-        self._settled = {} if fields[_SPENDS] else None
+        _, _, self._limits, self._guards, spends, _ = fields
+        self._settled = {} if spends else None
 
     def __bool__(self) -> bool:
         data: bytes = self._fields[_DATA]
@@ -79,9 +80,8 @@ class RedisDecision(Decision):
 
     def __getattr__(self, name: str) -> Any:
         if name in Decision.__slots__:
-            _, parts, self._limits, self._guards, _, _ = fields = self._fields
-            server_id = _SERVER_ID if parts else 0
-            self._result = lazy_result(bool(self), server_id, False, _entries, fields)
+            server_id = _SERVER_ID if self._limits or self._guards else 0
+            self._result = lazy_result(bool(self), server_id, False, _entries, self._fields)
             self._waits, self._receipt = _NOT_YET_READ, None
         return object.__getattribute__(self, name)
 

@@ -62,33 +62,39 @@ class Judging:
     counts: Counter[str] = field(default_factory=Counter)
 
     def decide(
+        self, verdict: Verdict, limits: Limits | ChooseLimits, stack: Sequence[Verdict] = ()
+    ) -> Steps[Verdict]:
+        """`ask`, for limits as a middleware takes them."""
+        choosing = self._choose(verdict, limits)
+        return self.ask(verdict, choosing, stack, is_fixed=not callable(limits))
+
+    def _choose(self, verdict: Verdict, limits: Limits | ChooseLimits) -> Steps[Question | None]:
+        chosen = (yield from call(limits, verdict.request)) if callable(limits) else limits
+        if is_exempt(chosen):
+            return None
+        check = as_check(chosen)
+        verdict.route = verdict.route or check.label
+        return check.limits, check.label, for_each(check.limits, check.charge_if or self.charge_if)
+
+    def ask(
         self,
         verdict: Verdict,
-        limits: Limits | ChooseLimits | Question,
-        stack: Sequence[Verdict] = (),
+        choosing: Steps[Question | None],
+        stack: Sequence[Verdict],
+        *,
+        is_fixed: bool = False,
     ) -> Steps[Verdict]:
         """`stack` has the earlier verdicts whose tokens a refusal would give back."""
-        request = verdict.request
-        items: Sequence[Limit | Guard]
-        conditions: Mapping[bytes, ChargeIf]
         try:
-            if not self.enabled or (
-                self.exempt_when and (yield from call(self.exempt_when, request))
-            ):
-                return self._announce(self._count(verdict, "exempt"))
-            if isinstance(limits, Question):
-                items = yield from limits.collect()
-                label, conditions, is_free = limits.label, limits.conditions, not items
-            else:
-                chosen = (yield from call(limits, request)) if callable(limits) else limits
-                check = as_check(() if (is_free := is_exempt(chosen)) else chosen)
-                items, label = check.limits, check.label
-                conditions = _for_each(items, check.charge_if or self.charge_if)
-                verdict.route = verdict.route or label
+            is_free = not self.enabled or (
+                self.exempt_when and (yield from call(self.exempt_when, verdict.request))
+            )
+            question = None if is_free else (yield from choosing)
         except (ValueError, OverflowError) as error:
             return (yield from self.refuse_invalid(verdict, error))
-        if is_free:
+        if question is None:
             return self._announce(self._count(verdict, "exempt"))
+        items, label, conditions = question
         if conditions and not self.can_refund:
             raise ValueError(NO_REFUNDS)
 
@@ -97,21 +103,22 @@ class Judging:
         except NoDecision as error:
             if (local := (yield from self._do_without_store(verdict, items, error))) is None:
                 return verdict
-            own = local
+            own, is_granted = local, bool(local.decision)
         except RequestTooLarge as error:
-            if not (callable(limits) or isinstance(limits, Question)):
+            if is_fixed:
                 raise  # only a request that picks its own limits can be to blame
             return (yield from self.refuse_invalid(verdict, error))
         else:
             own = RequestDecision(decision, self.now_ms(), self)
-            self._count(verdict, "granted" if decision else "denied")
+            is_granted = bool(decision)
+            self._count(verdict, "granted" if is_granted else "denied")
             if self.outages.is_ongoing and items:
                 self.outages.end(own.decided_ms)
-            if self.on_unavailable not in ("allow", "deny") and decision:
+            if self.on_unavailable not in ("allow", "deny") and is_granted:
                 self.stand_in.charge(decision._limits, own.decided_ms)
 
         decisions = self._keep(verdict, own)
-        if not own.decision:
+        if not is_granted:
             return (yield from self._deny(verdict, own.decision, decisions, stack))
         own.conditions = conditions
         if guards := own.decision._guards:
@@ -127,6 +134,12 @@ class Judging:
         if not self.shadow:
             self.warn("invalid", f"no limits for {_describe(verdict)}: {type(error).__name__}")
         return (yield from self._refuse(verdict, error, plain_response(400, {})))
+
+    def finish(self, verdicts: Iterable[Verdict], status: int | None) -> Steps[None]:
+        """`settle` for each of them."""
+        for verdict in verdicts:
+            if verdict._own is not None:
+                yield from self.settle(verdict._own, status)
 
     def settle(self, own: RequestDecision, status: int | None) -> Steps[bool]:
         """Do the resets and, given a status, the refunds. Returns whether the store did a reset."""
@@ -261,7 +274,7 @@ def give_back(verdicts: Iterable[Verdict]) -> None:
             verdict._own.give_back()
 
 
-def _for_each(items: Iterable[Limit | Guard], charge_if: ChargeIf | None) -> Mapping[bytes, Any]:
+def for_each(items: Iterable[Limit | Guard], charge_if: ChargeIf | None) -> Mapping[bytes, Any]:
     if charge_if is None:
         return {}
     return {each.bucket_id: charge_if for each in items if isinstance(each, Limit)}

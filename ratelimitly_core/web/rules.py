@@ -14,6 +14,9 @@ from .verdict import Verdict
 
 Rates = str | Limit | Guard | Check | Sequence[str | Limit | Guard]
 
+Question = tuple[Sequence[Limit | Guard], str | None, Mapping[bytes, ChargeIf]]
+"""What a request is held to, its label, and by bucket the condition on which it stays charged."""
+
 NO_LOOP = "a sync client has no event loop: its callbacks must be plain functions"
 ADDRESS, FUNCTION = "address", "key"
 # django-ratelimit's name for these methods.
@@ -86,7 +89,9 @@ class Rule:
         return self.methods is None or method.upper() in self.methods
 
     def buckets(self, name: str, parts: Parts, kind: str, key: Any) -> list[Limit | Guard]:
-        found: list[Limit | Guard] = [each.per(key) for each in _limits_of(name, parts.rates, kind)]
+        found: list[Limit | Guard] = []
+        for limit in _limits_of(name, parts.rates, kind):
+            found.append(limit.per(key))
         for item in parts.items:
             found.append(item.per(kind, key) if self.key and isinstance(item, Limit) else item)
         return found
@@ -116,7 +121,7 @@ class BucketKinds:
     """Keeps the buckets of one view's rules apart. It must meet them in a fixed order."""
 
     def __init__(self, naming: Naming, earlier: "BucketKinds | None" = None) -> None:
-        self._naming = naming
+        self.naming = naming
         self._function_keys: int = earlier._function_keys if earlier else bool(naming.key)
         self._known: dict[tuple[str, Rule], Kinds] = dict(earlier._known) if earlier else {}
 
@@ -127,7 +132,7 @@ class BucketKinds:
         kind, suffix = rule.kind, ""
         if rule.name is None:
             # Key functions are numbered, so that neither's result can pose as the other's.
-            if kind == FUNCTION and rule.key is not None and rule.key is not self._naming.key:
+            if kind == FUNCTION and rule.key is not None and rule.key is not self.naming.key:
                 self._function_keys += 1
                 kind += str(self._function_keys) if self._function_keys > 1 else ""
             for (other_route, other), kinds in self._known.items():
@@ -138,7 +143,7 @@ class BucketKinds:
         return kinds
 
     def _usual_kind(self, rule: Rule, kind: str) -> str:
-        return kind.partition("#")[0] if rule.key or self._naming.key else ADDRESS
+        return kind.partition("#")[0] if rule.key or self.naming.key else ADDRESS
 
 
 class Stack:
@@ -148,84 +153,69 @@ class Stack:
     Still a bucket is charged once, and a refusal gives back what the earlier ones took.
     """
 
-    __slots__ = ("arguments", "asked", "kinds", "naming", "request", "verdicts")
+    __slots__ = ("arguments", "asked", "kinds", "request", "verdicts")
 
-    def __init__(
-        self, naming: Naming, kinds: BucketKinds, request: Request, arguments: tuple[object, ...]
-    ) -> None:
-        self.naming = naming
+    def __init__(self, kinds: BucketKinds, request: Request, arguments: tuple[object, ...]) -> None:
         self.kinds = kinds
         self.request = request
         self.arguments = arguments  # for the application's functions
         self.asked: list[Limit | Guard] = []
         self.verdicts: list[Verdict] = []
 
-
-class Question:
-    """Rules that are asked about together. `results` are those of functions that have run."""
-
-    __slots__ = ("conditions", "label", "results", "route", "rules", "stack")
-
-    def __init__(
-        self,
-        stack: Stack,
-        route: str,
-        rules: Iterable[Rule],
-        results: Mapping[Any, object] | None = None,
-    ) -> None:
-        self.stack = stack
-        self.route = route
-        self.rules = rules
-        self.results = results
-        self.label: str | None = None
-        self.conditions: dict[bytes, ChargeIf] = {}
-
-    def collect(self) -> Steps[list[Limit | Guard]]:
-        stack, naming = self.stack, self.stack.naming
+    def collect(
+        self, route: str, rules: Iterable[Rule], results: Mapping[Any, object] | None = None
+    ) -> Steps[Question | None]:
+        """What to ask for these rules together. `results` are those of functions that have run."""
+        naming, label = self.kinds.naming, None
         items: list[Limit | Guard] = []
-        for rule in self.rules:
-            kind, address_kind = stack.kinds.of(self.route, rule)
-            if rule.methods and not rule.covers(stack.request.method):
+        conditions: dict[bytes, ChargeIf] = {}
+        for rule in rules:
+            kind, address_kind = self.kinds.of(route, rule)
+            if rule.methods and not rule.covers(self.request.method):
                 continue
             if (parts := rule.parts) is None:
-                if is_exempt(chosen := (yield from self._result_of(rule.choose))):
+                if is_exempt(chosen := (yield from self._result_of(rule.choose, results))):
                     continue
                 parts = _read_parts(chosen)
             key_function = rule.key or naming.key
-            key = (yield from self._result_of(key_function)) if key_function else None
+            key = (yield from self._result_of(key_function, results)) if key_function else None
             if key is None or key == "":
                 kind = address_kind
-                key = naming.address(stack.request) if parts.rates or rule.key else None
+                key = naming.address(self.request) if parts.rates or rule.key else None
             elif isinstance(key, (tuple, list, dict, float, bool)):  # as a caller's JSON may hold
                 key = naming.as_json(key)
-            found = rule.buckets(naming.prefix + (rule.name or self.route), parts, kind, key)
+            found = rule.buckets(naming.prefix + (rule.name or route), parts, kind, key)
             if (cost := rule.cost) is not None:
-                tokens = (yield from self._result_of(cost)) if callable(cost) else cost
+                tokens = (yield from self._result_of(cost, results)) if callable(cost) else cost
                 found = [each.cost(tokens) if isinstance(each, Limit) else each for each in found]
-            if (charge_if := rule.charge_if or parts.charge_if) or self.conditions:
-                self._note_condition(found, charge_if, items)
+            if (charge_if := rule.charge_if or parts.charge_if) or conditions:
+                _note_condition(conditions, found, charge_if, items)
             for each in found:
-                if each not in stack.asked:
-                    stack.asked.append(each)
+                if each not in self.asked:
+                    self.asked.append(each)
                     items.append(each)
-            self.label = parts.label or self.label
-        return items
+            label = parts.label or label
+        return (items, label, conditions) if items else None
 
-    def _note_condition(
-        self, found: list[Limit | Guard], charge_if: ChargeIf | None, earlier: list[Limit | Guard]
-    ) -> None:
-        """A bucket that two rules share, on different conditions, stays charged."""
-        shared = {each.bucket_id for each in earlier if isinstance(each, Limit)}
-        for bucket_id in (each.bucket_id for each in found if isinstance(each, Limit)):
-            if charge_if and bucket_id not in shared:
-                self.conditions[bucket_id] = charge_if
-            elif self.conditions.get(bucket_id) is not charge_if:
-                self.conditions.pop(bucket_id, None)
+    def _result_of(self, function: Any, results: Mapping[Any, object] | None) -> Steps[Any]:
+        if results and function in results:
+            return results[function]
+        return (yield from call(function, *self.arguments))
 
-    def _result_of(self, function: Any) -> Steps[Any]:
-        if self.results and function in self.results:
-            return self.results[function]
-        return (yield from call(function, *self.stack.arguments))
+
+def _note_condition(
+    conditions: dict[bytes, ChargeIf],
+    found: list[Limit | Guard],
+    charge_if: ChargeIf | None,
+    earlier: list[Limit | Guard],
+) -> None:
+    """A bucket that two rules share, on different conditions, stays charged."""
+    shared = {each.bucket_id for each in earlier if isinstance(each, Limit)}
+    for bucket_id in (each.bucket_id for each in found if isinstance(each, Limit)):
+        if charge_if and bucket_id not in shared:
+            conditions[bucket_id] = charge_if
+        elif conditions.get(bucket_id) is not charge_if:
+            conditions.pop(bucket_id, None)
 
 
 def call(callback: Callable[..., Any], *arguments: object) -> Steps[Any]:

@@ -31,10 +31,6 @@ class RequestDecision:
         self.decided_ms = decided_ms
         self.judging = judging
 
-    @property
-    def is_unsettled(self) -> bool:
-        return bool(self.conditions or self.to_reset)
-
     def give_back(self) -> None:
         """Have all of a grant refunded, whatever the response's status."""
         if self.decision and self.judging.can_refund:
@@ -117,7 +113,8 @@ class Verdict:
 
     @property
     def _is_unfinished(self) -> bool:
-        return self._report is not None or (self._own is not None and self._own.is_unsettled)
+        own = self._own
+        return bool(self._report or (own and (own.conditions or own.to_reset)))
 
     def _stop_timing(self, status: int | None) -> None:
         report, self._report = self._report, None
@@ -146,6 +143,16 @@ class Verdict:
     def __repr__(self) -> str:
         status = "" if self.refusal is None else f", refused with {self.refusal.status}"
         return f"<Verdict {self.outcome}{status}>"
+
+
+def headers_of(verdicts: Sequence[Verdict], present: Iterable[str]) -> dict[str, str]:
+    """What a request's verdicts add to its response. The latest has the last word."""
+    headers: dict[str, str] = {}
+    for verdict in reversed(verdicts):
+        if verdict._styles or verdict.refusal:
+            present = list(present)
+            headers |= verdict.headers([*present, *headers])
+    return headers
 
 
 def enforced(decisions: Iterable[RequestDecision]) -> list[RequestDecision]:

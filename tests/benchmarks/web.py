@@ -23,6 +23,7 @@ RIVALS = [
 MORE_RIVALS = [
     ("fastapi", "empty_dependency", "integration", 1, ""),  # the share that is FastAPI's own
     ("fastapi", "bare_check", "integration", 1, ""),  # and the client's
+    ("fastapi", "bare_check", "integration", 64, ""),
     ("starlette", "slowapi", "middleware", 1, ""),
     ("flask", "flask_limiter", "middleware", 1, ""),
     ("flask", "flask_limiter", "integration", 1, ""),

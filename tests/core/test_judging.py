@@ -1,5 +1,7 @@
 """The web judge's steps, with a ledger for its store and a clock that each test sets."""
 
+from inspect import isgenerator
+
 import pytest
 
 from ratelimitly._client.runners import run
@@ -13,7 +15,7 @@ from ratelimitly_core.web.judging import DECISIONS_KEY, Judging, give_back
 from ratelimitly_core.web.outages import OutageLog
 from ratelimitly_core.web.request import DECISION_KEY, Request
 from ratelimitly_core.web.response import Response, read_reset_headers
-from ratelimitly_core.web.rules import BucketKinds, Naming, Question, Rule, Stack
+from ratelimitly_core.web.rules import BucketKinds, Naming, Rule, Stack
 from ratelimitly_core.web.stand_in import StandIn
 from ratelimitly_core.web.verdict import HeaderStyles, Verdict
 
@@ -66,7 +68,8 @@ class Site:
     def decide(self, limits, *, after=(), route=None):
         """`after` has the verdicts of the limits that the same request has passed in its stack."""
         verdict = Verdict(after[0].request if after else new_request(), route)
-        assert run(self.judging.decide(verdict, limits, after)) is verdict
+        ask = self.judging.ask if isgenerator(limits) else self.judging.decide
+        assert run(ask(verdict, limits, after)) is verdict
         assert self.judging.on_verdict != self.verdicts.append or self.verdicts.pop() is verdict
         return verdict
 
@@ -108,7 +111,7 @@ def status(verdict):
 
 def question(*rules):
     naming = Naming(lambda request: "192.0.2.1", "", None, str)
-    return Question(Stack(naming, BucketKinds(naming), new_request(), ()), "route", rules)
+    return Stack(BucketKinds(naming), new_request(), ()).collect("route", rules)
 
 
 def test_a_request_passes_until_its_limit_is_used_up():
@@ -284,7 +287,7 @@ def test_a_response_that_charge_if_passes_over_is_free_in_the_store_and_the_stan
     site = Site(on_unavailable="local", charge_if=if_401, styles=STYLES)
     verdict = site.decide([API.cost(2), DATABASE])
     assert site.finish(verdict, ended) is False
-    assert site.used(API) == [used] and verdict._own.is_unsettled == (ended is None)
+    assert site.used(API) == [used] and bool(verdict._own.conditions) == (ended is None)
     assert verdict.headers()["X-RateLimit-Remaining"] == str(2 - used)
     site.failure = TimedOut()
     assert bool(site.decide(API).decision) == (not used)
@@ -316,7 +319,7 @@ def test_a_reset_empties_its_bucket_and_leaves_the_others_to_their_condition():
     verdict = site.decide(HOURLY)
     site.failure = TimedOut()
     assert site.finish(verdict, 401, resets=[HOURLY]) is False
-    assert not verdict._own.is_unsettled and site.decide(HOURLY).decision
+    assert not verdict._is_unfinished and site.decide(HOURLY).decision
 
 
 @pytest.mark.parametrize(("can_refund", "wait", "used"), [(True, "10", 0), (False, "3600", 1)])

@@ -129,6 +129,10 @@ class BaseClient:
     def _now_ms(self) -> float:
         return self._store().now_ms()
 
+    def _latest_now_ms(self) -> float:
+        """A cheaper `_now_ms`, for just after a call."""
+        return (self._session.binding.store or self._store()).now_ms()
+
     def _pause(self, seconds: float) -> Any:
         """Sleep by this client's clock, perhaps for less. For a runner to call."""
         runtime = self._store().runtime

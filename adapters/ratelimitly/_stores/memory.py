@@ -1,6 +1,5 @@
 """`memory://`: one ledger for the whole process, under a lock. A forked child keeps a copy."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from os import getpid
 from time import monotonic
@@ -25,6 +24,7 @@ from .._environment import MEMORY
 from .._lock import STATE_LOCK, LockBusy
 from .._runtimes.base import AsyncRuntime
 from .base import FORGIVEN, Store
+from .counts import Counts
 from .settings import NO_KEY, Settings
 from .virtual_clock import VirtualClock, current_virtual_clock
 
@@ -96,7 +96,7 @@ class MemoryStore(Store):
 
     def __init__(self, settings: Settings, runtime: Any, previous: Self | None) -> None:
         super().__init__(settings, runtime, previous)
-        self._counts: Counter[str] = previous._counts if previous else Counter()
+        self._counts: Counts = previous._counts if previous else Counts()
         STATE_LOCK.soon(PROCESS.stores.add, self)
         if isinstance(runtime, AsyncRuntime) and (clock := current_virtual_clock()):
             STATE_LOCK.soon(PROCESS.follow, clock)
@@ -171,9 +171,7 @@ class MemoryStore(Store):
         self._require_open()
 
     def statistics(self) -> Statistics:
-        counts = self._counts.copy()
-        requests = sum(counts[each] for each in ("granted", "denied", "shed", "failed"))
-        return Statistics(requests=requests, **counts)  # type: ignore[arg-type]
+        return self._counts.statistics()
 
     def drain(self) -> Steps[None]:
         self.queue.close()
@@ -189,12 +187,12 @@ class MemoryStore(Store):
 
     def _decide(self, query: Query, *, spends: bool = True) -> Decision:
         if self.queue.closed:
-            self._counts["failed"] += 1
+            self._counts.add["failed"]()
             raise ClientClosed
         try:
             return STATE_LOCK.run(self._take, query[0], query[1], spends)
         except Shed as error:
-            self._counts["shed"] += 1
+            self._counts.add["shed"]()
             self._warn_of(error)
             raise
 
@@ -221,9 +219,9 @@ class MemoryStore(Store):
         server_id = _SERVER_ID if limits or guards else 0
         decision = ledger.take(limits, guards, now_ms=now_ms, server_id=server_id, spends=spends)
         if decision._result.success:
-            self._counts["granted"] += 1
+            self._counts.add["granted"]()
         elif ledger.has_room_for(limits, (), now_ms=now_ms):
-            self._counts["denied"] += 1
+            self._counts.add["denied"]()
         else:
             raise Shed(_FULL)
         return decision
@@ -233,5 +231,5 @@ class MemoryStore(Store):
 
     def _enter_samples(self, samples: list[ServiceLatencyReport]) -> int:
         kept = PROCESS.ledger.report(samples, now_ms=PROCESS.now_ms())
-        self._counts["reports_sent" if kept == len(samples) else "reports_failed"] += 1
+        self._counts.add["reports_sent" if kept == len(samples) else "reports_failed"]()
         return kept

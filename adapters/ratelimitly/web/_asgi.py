@@ -6,7 +6,7 @@ from typing import Any
 
 from ratelimitly_core import NoDecision
 from ratelimitly_core.web.response import Response, render
-from ratelimitly_core.web.verdict import Verdict
+from ratelimitly_core.web.verdict import Verdict, headers_of
 
 from .._client.runners import run_async
 from ._judge import AsyncJudge
@@ -45,7 +45,7 @@ class ResponseWatch:
             await app(scope, receive, self.send)
             for verdict in self.verdicts:
                 if verdict._is_unfinished:  # a reset may come after the response has begun
-                    await self._settle()
+                    await run_async(self.judge._judging.finish([verdict], self._status))
         finally:
             for verdict in self.verdicts:
                 verdict._stop_timing(None)
@@ -61,13 +61,11 @@ class ResponseWatch:
         kind = message["type"]
         if kind in _STARTS or (kind == "websocket.close" and self._status is None):
             self._status = message.get("status", 101 if kind in _STARTS else 403)
-            await self._settle()
+            await run_async(self.judge._judging.finish(self.verdicts, self._status))
         if kind in _STARTS:
             headers = list(message.get("headers") or ())
-            for verdict in reversed(self.verdicts):
-                added = verdict.headers(name.decode("latin-1") for name, _ in headers)
-                headers += _encode(added.items())
-            message = {**message, "headers": headers}
+            added = headers_of(self.verdicts, (name.decode("latin-1") for name, _ in headers))
+            message = {**message, "headers": headers + _encode(added.items())}
         # Not at the start, which a streaming response sends before it has done any work.
         if kind in _OTHER_ANSWERS or (
             kind in _BODIES and (message.get("body") or not message.get("more_body"))
@@ -75,11 +73,6 @@ class ResponseWatch:
             for verdict in self.verdicts:
                 verdict._stop_timing(self._status)
         return message
-
-    async def _settle(self) -> None:
-        for verdict in self.verdicts:
-            if verdict._own is not None and verdict._own.is_unsettled:
-                await run_async(self.judge._judging.settle(verdict._own, self._status))
 
 
 async def refuse(response: Response, scope: _Message, receive: _Receive, send: _Send) -> None:

@@ -25,7 +25,7 @@ from ratelimitly_core.web.judging import (
 from ratelimitly_core.web.outages import OutageLog
 from ratelimitly_core.web.request import Request, quoted, require_raw
 from ratelimitly_core.web.response import read_reset_headers
-from ratelimitly_core.web.rules import Question
+from ratelimitly_core.web.rules import Rule, Stack
 from ratelimitly_core.web.stand_in import StandIn
 from ratelimitly_core.web.verdict import HeaderStyles, RequestDecision, Verdict
 
@@ -152,6 +152,7 @@ class BaseJudge(Generic[_Client]):
             refuse_async(on_unavailable, exempt_when, respond)
         self._client: Any = client
         self._timeout = None if timeout is None else require_number("timeout", timeout)
+        self._needs_timeout = timeout is None and not (client and client._has_own_deadline)
         self._first_request_ms: float | None = None
         self._may_look_up = True
         require_int("max_local_buckets", max_local_buckets, 1)
@@ -161,7 +162,7 @@ class BaseJudge(Generic[_Client]):
             read_reset_headers(reset_headers),
             lambda: time() * 1000,
         )
-        now_ms = (lambda: monotonic() * 1000) if client is None else client._now_ms
+        now_ms = (lambda: monotonic() * 1000) if client is None else client._latest_now_ms
         warn = partial(log_sparingly, Throttle())
         self._judging = Judging(
             on_unavailable=on_unavailable or "deny",
@@ -221,9 +222,7 @@ class BaseJudge(Generic[_Client]):
         return _reset(own, None if name is None else (name, prefix + name))
 
     def _check(self, items: Sequence[Limit | Guard], label: str | None) -> Any:
-        timeout = self._timeout
-        if timeout is None and not self._client._has_own_deadline:
-            timeout = self._default_timeout()
+        timeout = self._default_timeout() if self._needs_timeout else self._timeout
         return self._client.check(*items, label=label, timeout=timeout)
 
     def _default_timeout(self) -> float:
@@ -267,16 +266,12 @@ class Judge(BaseJudge[SyncClient]):
         charged, as something further out may yet answer with a status that counts.
         """
         verdict._stop_timing(status)
-        self._settle(verdict, status)
+        if verdict._is_unfinished:
+            run(self._judging.finish([verdict], status))
 
-    def _settle(self, verdict: Verdict, status: int | None) -> None:
-        if verdict._own is not None and verdict._own.is_unsettled:
-            run(self._judging.settle(verdict._own, status))
-
-    def _ask(self, question: Question) -> Verdict:
-        stack = question.stack
-        verdict = Verdict(stack.request, question.route)
-        run(self._judging.decide(verdict, question, stack.verdicts))
+    def _ask(self, stack: Stack, route: str, rules: Iterable[Rule]) -> Verdict:
+        verdict = Verdict(stack.request, route)
+        run(self._judging.ask(verdict, stack.collect(route, rules), stack.verdicts))
         return note_in_stack(verdict, stack.verdicts)
 
 
@@ -300,8 +295,7 @@ class AsyncJudge(BaseJudge[AsyncClient]):
     async def finish(self, verdict: Verdict, status: int | None = None) -> None:
         """As `Judge.finish`. It also carries out a `reset`."""
         verdict._stop_timing(status)
-        if verdict._own is not None and verdict._own.is_unsettled:
-            await run_async(self._judging.settle(verdict._own, status))
+        await run_async(self._judging.finish([verdict], status))
 
 
 def note_in_stack(verdict: Verdict, stack: list[Verdict]) -> Verdict:

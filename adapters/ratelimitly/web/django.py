@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from ratelimitly_core.web.check import ChargeIf
-from ratelimitly_core.web.rules import FUNCTION, BucketKinds, Question, Rates, Rule, Stack
+from ratelimitly_core.web.rules import FUNCTION, BucketKinds, Rates, Rule, Stack
 from ratelimitly_core.web.verdict import Verdict
 
 from .._extras import needs_extra
@@ -157,7 +157,7 @@ class _LimitedCall:
         if self._outer is not None and self._outer[0] == owner:
             self._stack = self._outer[1]
         else:
-            self._stack = Stack(found.naming, BucketKinds(found.naming), as_request(request), ())
+            self._stack = Stack(BucketKinds(found.naming), as_request(request), ())
         self._owner = owner
 
     def ask(self, rules: tuple[Rule, ...]) -> Any:
@@ -165,7 +165,7 @@ class _LimitedCall:
         stack, request = self._stack, self._request
         # A method of REST framework's is given another request than its class, with the user.
         stack.request, stack.arguments = as_request(request), (request,)
-        self.verdict: Verdict = show_decision(self._judge._ask(Question(stack, self._name, rules)))
+        self.verdict: Verdict = show_decision(self._judge._ask(stack, self._name, rules))
         request.META[_STACK_KEY] = self._owner, stack
         return self.verdict.refusal and http_response(self.verdict.refusal)
 

@@ -9,7 +9,7 @@ from ratelimitly_core.checks import BadCost
 from ratelimitly_core.web.check import ChargeIf
 from ratelimitly_core.web.request import Request
 from ratelimitly_core.web.response import Response
-from ratelimitly_core.web.rules import BucketKinds, Question, Rates, Rule, Stack
+from ratelimitly_core.web.rules import BucketKinds, Rates, Rule, Stack
 from ratelimitly_core.web.verdict import Verdict
 
 from .._client.asynchronous import AsyncClient
@@ -192,7 +192,7 @@ class Limiter(BaseLimiter[AsyncJudge]):
             overrides=override_defaults,
         )
         self._add_rule(rule)
-        return _Dependency(self._new_dependency(rule, needs))
+        return _Dependency(self._new_dependency(rule, needs), use_cache=False)
 
     def exempt(self, endpoint: _Endpoint) -> _Endpoint:
         """A decorator that frees a route from the limits of its routers and the application.
@@ -223,16 +223,15 @@ class Limiter(BaseLimiter[AsyncJudge]):
     def _new_dependency(self, rule: Rule, needs: Mapping[str, params.Depends]) -> Any:
         async def rate_limit(connection: HTTPConnection, **values: object) -> None:
             state, stack = self._state_of(connection)
-            # FastAPI runs a dependency again for each set of security scopes that leads to it.
+            # FastAPI's own cache would run it again for each set of security scopes.
             if rule in state.done or not (rules := state.plan.groups.get(rule, (rule,))):
                 return
             state.done += rules
             results = {it.dependency: values[slot] for slot, it in needs.items()} if needs else None
-            question = Question(stack, state.plan.name, rules, results)
-            verdict = Verdict(stack.request, question.route)
-            state.follow(
-                await run_async(state.judge._judging.decide(verdict, question, state.verdicts))
-            )
+            verdict = Verdict(stack.request, state.plan.name)
+            choosing = stack.collect(state.plan.name, rules, results)
+            await run_async(state.judge._judging.ask(verdict, choosing, state.verdicts))
+            state.follow(verdict)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         defaults = {"watch": Depends(self._watch), **needs} if needs else {}
@@ -261,9 +260,8 @@ class Limiter(BaseLimiter[AsyncJudge]):
         if (state := self._current.get()) is None:
             raise RuntimeError("call limiter.init_app(app) before the application serves")
         if state.stack is None:
-            application, request = state.application, Request(connection.scope, connection)
-            state.plan = self._plan_for(application, connection.scope)
-            state.stack = Stack(application.naming, state.plan.kinds, request, (connection,))
+            plan = state.plan = self._plan_for(state.application, connection.scope)
+            state.stack = Stack(plan.kinds, Request(connection.scope, connection), (connection,))
         return state, state.stack
 
     # Routes

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from ratelimitly_core.web.check import ChargeIf
 from ratelimitly_core.web.request import Request
 from ratelimitly_core.web.response import render
-from ratelimitly_core.web.rules import BucketKinds, Question, Rates, Rule, Stack
-from ratelimitly_core.web.verdict import Verdict
+from ratelimitly_core.web.rules import BucketKinds, Rates, Rule, Stack
+from ratelimitly_core.web.verdict import Verdict, headers_of
 
 from .._client.sync import SyncClient
 from .._extras import needs_extra
@@ -83,12 +83,12 @@ class _FlaskRequest:
     def __init__(self, application: _FlaskApplication, route: _FlaskRoute, request: Any) -> None:
         self.judge = application.judge
         self.route = route
-        self.stack = Stack(application.naming, route.kinds, Request(request.environ, request), ())
+        self.stack = Stack(route.kinds, Request(request.environ, request), ())
         self.verdicts: list[Verdict] = []
         self.refusal: HTTPException | None = None
 
     def ask(self, stack: Stack, name: str, rules: Sequence[Rule]) -> HTTPException | None:
-        verdict = self.judge._ask(Question(stack, name, rules))
+        verdict = self.judge._ask(stack, name, rules)
         self.verdicts.append(verdict)
         if (refusal := verdict.refusal) is None:
             return None
@@ -264,8 +264,8 @@ class Limiter(BaseLimiter[Judge]):
         if is_handler or (name := route.late.get(rules[0])) is None:
             # Not one of the view's own limits, so its refusal gives none of those back.
             name = request.endpoint if request.endpoint and not is_handler else _name_of(view)
-            kinds = BucketKinds(stack.naming, None if is_handler else route.kinds)
-            stack = Stack(stack.naming, kinds, stack.request, ())
+            kinds = BucketKinds(route.kinds.naming, None if is_handler else route.kinds)
+            stack = Stack(kinds, stack.request, ())
         if (refusal := state.ask(stack, name, rules)) is None:
             return None
         if is_handler:
@@ -293,12 +293,9 @@ class Limiter(BaseLimiter[Judge]):
     def _after_request(self, response: flask.Response) -> flask.Response:
         if (state := _request().environ.pop(self._state_key, None)) is not None:
             for verdict in state.verdicts:
-                if verdict._is_unfinished:
-                    state.judge.finish(verdict, response.status_code)
-            for verdict in reversed(state.verdicts):
-                if verdict._styles or verdict.refusal:
-                    for name, value in verdict.headers(response.headers.keys()).items():
-                        response.headers.add(name, value)
+                state.judge.finish(verdict, response.status_code)
+            for name, value in headers_of(state.verdicts, response.headers.keys()).items():
+                response.headers.add(name, value)
         return response
 
     # The rules of a route, which are worked out at its first request

@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any
 
 from ratelimitly_core import Limit
-from ratelimitly_core.web.check import Check
-from ratelimitly_core.web.judging import give_back
+from ratelimitly_core.steps import Steps
+from ratelimitly_core.web.judging import for_each, give_back
 from ratelimitly_core.web.request import Request
 from ratelimitly_core.web.response import Response
+from ratelimitly_core.web.rules import Question
 from ratelimitly_core.web.verdict import Verdict
 
 from .._client.runners import run
@@ -152,8 +153,8 @@ class SimpleRateThrottle:
 
         answer = _ThrottledResponse.of(view)
         verdict = Verdict(as_request(request), _name_of_class(type(view)))
-        choose = partial(self._choose, request, view)
-        show_decision(run(project().judge._judging.decide(verdict, choose, answer.verdicts)))
+        choosing = self._choose(request, view)
+        show_decision(run(project().judge._judging.ask(verdict, choosing, answer.verdicts)))
         answer.add(verdict, view)
         self.decision = verdict.decision
         if (refusal := verdict.refusal) is None:
@@ -184,11 +185,12 @@ class SimpleRateThrottle:
             self.num_requests, self.duration = self.parse_rate(self.rate)
         self._read = self.scope, self.rate, (self.num_requests, self.duration)
 
-    def _choose(self, request: Any, view: Any, _: Request) -> Check | Literal["exempt"]:
-        self.key = key = self.get_cache_key(request, view)
+    def _choose(self, request: Any, view: Any) -> Steps[Question | None]:
+        self.key = key = yield partial(self.get_cache_key, request, view)
         if key is None:
-            return "exempt"
-        return Check(*[each.per(key) for each in self._limits()], charge_if=self.charge_if)
+            return None
+        limits = [each.per(key) for each in self._limits()]
+        return limits, None, for_each(limits, self.charge_if)
 
     def _limits(self) -> tuple[Limit, ...]:
         name = f"{project().naming.prefix}throttle:{self.scope}"

@@ -54,11 +54,6 @@ class Location:
     def uses_tls(self) -> bool:
         return self.connection_class is redis.SSLConnection
 
-    @property
-    def is_plain(self) -> bool:
-        """One server, without TLS."""
-        return self.kind in ("server", "unix") and not self.uses_tls
-
     def name_of(self, address: Address | None) -> str:
         if self.kind == "cluster" and address is not None:
             return f"the cluster's node {address[0]}:{address[1]}"

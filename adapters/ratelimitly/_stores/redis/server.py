@@ -36,7 +36,7 @@ _KNOWN_DOWN_SECONDS = 1.0
 _SLOW_FAILURE_SECONDS = 0.1
 SURELY_OPEN_SECONDS = 0.01
 LONGEST_IDLE_SECONDS = 60.0  # firewalls and load balancers forget idle connections in silence
-_CLOCK_SLACK_SECONDS = 0.02
+CLOCK_SLACK_SECONDS = 0.02
 
 
 class Threads(Protocol):
@@ -93,7 +93,6 @@ class RedisNode:
         self.address = address
         self.name = location.name_of(address)
         self._location = location
-        self._location_seconds = location.seconds
         self._threads = threads
         self._queue = threads.new_queue()
         self._idle: deque[tuple[AbstractConnection, float]] = deque()
@@ -105,12 +104,9 @@ class RedisNode:
 
     # For callers
 
-    def ask(self, command: Command, started: float, seconds: float) -> object:
-        """For a caller that may block: the reply, or `None` if no connection is at hand.
-
-        redis-py's one way to wait for less than the socket's timeout can swallow an interrupt.
-        """
-        if seconds < self._location_seconds or (connection := self._borrow(started)) is None:
+    def ask(self, command: Command) -> object:
+        """For a caller that may block: the reply, or `None` if no connection is at hand."""
+        if (connection := self._borrow(started := monotonic())) is None:
             return None
         try:
             connection.send_packed_command([pack_command(command)], False)
@@ -129,16 +125,10 @@ class RedisNode:
                 self._drop_spare_connections()
             return reply
         connection.disconnect()
-        if monotonic() < started + seconds - _CLOCK_SLACK_SECONDS:
+        if monotonic() < started + self._location.seconds - CLOCK_SLACK_SECONDS:
             _raise_any_interrupt(failure)
-        return self.note_lost_reply(failure, started, seconds)
-
-    def note_lost_reply(
-        self, error: redis.RedisError, started: float, seconds: float
-    ) -> NoDecision:
-        if seconds >= self._location_seconds or not isinstance(error, redis.TimeoutError):
-            self._note_failure(error, started)  # a caller's own short wait says little
-        return self._no_reply(error)
+        self.note_failure(failure, started)
+        return self.no_reply(failure)
 
     def submit(self, exchange: Exchange) -> NoDecision | None:
         """Queue it for the thread, or say why not."""
@@ -186,7 +176,7 @@ class RedisNode:
         try:
             connection = self._borrow(started) or self._find_open() or self._connect()
         except Exception as error:  # TLS and name lookups have errors of their own
-            self._note_failure(error, started)
+            self.note_failure(error, started)
             replies = [SendFailed(self._cause) for _ in batch]
         else:
             batch = [each for each in batch if _claim(each)]
@@ -197,8 +187,8 @@ class RedisNode:
                     replies.append(_read_last(connection, each.commands))
             except redis.RedisError as error:
                 connection.disconnect()
-                self._note_failure(error, started)
-                replies += [self._no_reply(error) for _ in batch[len(replies) :]]
+                self.note_failure(error, started)
+                replies += [self.no_reply(error) for _ in batch[len(replies) :]]
             else:
                 self._down_until = 0
                 self._give_back(connection, redis.ReadOnlyError in map(type, replies))
@@ -256,14 +246,14 @@ class RedisNode:
             with suppress(IndexError):
                 self._idle.popleft()[0].disconnect()
 
-    def _note_failure(self, error: Exception, started: float) -> None:
+    def note_failure(self, error: Exception, started: float) -> None:
         self.drop_connections()
         took = monotonic() - started
         self._cause = self.explain(error)
         self._fails_slowly = took > _SLOW_FAILURE_SECONDS
         self._down_until = monotonic() + _KNOWN_DOWN_SECONDS + took
 
-    def _no_reply(self, error: redis.RedisError) -> NoDecision:
+    def no_reply(self, error: redis.RedisError) -> NoDecision:
         kind = TimedOut if isinstance(error, redis.TimeoutError) else SendFailed
         return kind(self.explain(error), may_have_charged=True)
 

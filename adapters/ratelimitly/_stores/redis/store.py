@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
-from time import monotonic
+from math import inf
 from typing import Any, NoReturn, Self, TypeVar
 
 from ratelimitly_core import (
@@ -24,13 +23,13 @@ from ratelimitly_core.settling import Spent
 from ratelimitly_core.steps import Steps
 
 from ..._lock import STATE_LOCK
-from ..._runtimes.asyncio import AsyncioRuntime
 from ..._runtimes.base import AsyncRuntime
 from ..._runtimes.threads import ThreadRuntime
 from ..base import FORGIVEN, Store
+from ..counts import Counts
 from ..settings import Settings
-from .asyncio_connection import AsyncioConnection
 from .location import Location
+from .loop_connection import LoopConnection, can_serve
 from .routing import Router
 from .server import Exchange
 from .waiting import Waiters
@@ -42,18 +41,6 @@ _WARM_UP_MS = 5000
 _DRAIN_POLL_SECONDS = 0.002
 _MOST_BUCKETS_OWED = 16_384
 _BUCKETS_IN_A_PAYMENT = 32
-_OUTCOMES = "granted", "denied", "timeouts", "failed", "cancelled"
-_COUNTED = *_OUTCOMES, "reports_sent", "reports_failed"
-
-
-class _Tally:
-    """A count that threads share without a lock. Reading it adds one too, which is taken off."""
-
-    def __init__(self) -> None:
-        self.add_one, self._add_reading = count().__next__, count().__next__
-
-    def total(self) -> int:
-        return self.add_one() - self._add_reading()
 
 
 class RedisStore(Store):
@@ -65,17 +52,17 @@ class RedisStore(Store):
         location: Location = settings.location
         prefixes = settings.key_prefix, location.key_prefix, _DEFAULT_PREFIX
         self._keys = Keys(next(each for each in prefixes if each is not None).encode())
-        self._seconds = location.seconds
+        self._longest_ms = location.seconds * 1000
         self._lends_connections = type(runtime) is ThreadRuntime
         self._waiters = Waiters(runtime)
         self._router = Router(location, self._waiters)
-        self._own_connection = None
-        if isinstance(runtime, AsyncioRuntime) and location.is_plain:
-            self._own_connection = AsyncioConnection(location, self._router.first)
+        self._loop_connection = None
+        if isinstance(runtime, AsyncRuntime) and runtime.batches_calls and can_serve(location):
+            self._loop_connection = LoopConnection(
+                location, self._router.first, runtime, self._waiters.wake_ended
+            )
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
-        self._counts: dict[str, _Tally] = (
-            previous._counts if previous else {name: _Tally() for name in _COUNTED}
-        )
+        self._counts: Counts = previous._counts if previous else Counts()
         # What was spent while the server was out of reach. It changes under the lock.
         self._owed: dict[bytes, Amount] = previous._owed if previous else {}
 
@@ -85,14 +72,14 @@ class RedisStore(Store):
 
     def take(self, query: Query, operation: bytes = b"take") -> Decision:
         limits, guards, _, timeout_ms = query
-        parts, started = self._keys.of_request(limits, guards), monotonic()
-        seconds = self._seconds if timeout_ms is None else min(timeout_ms / 1000, self._seconds)
-        reply = None
-        if self._lends_connections and (server := self._router.server_for(parts)):
-            reply = server.ask(self._router.command(operation, parts), started, seconds)
+        parts, reply = self._keys.of_request(limits, guards), None
+        # redis-py's one way to wait for less than its socket's timeout can swallow an interrupt.
+        is_patient = timeout_ms is None or timeout_ms >= self._longest_ms
+        if self._lends_connections and is_patient and (server := self._router.server_for(parts)):
+            reply = server.ask(self._router.command(operation, parts))
             if type(reply) is bytes:
                 return self._decision(query, parts, operation, reply)
-        exchange = self._exchange(operation, parts, started + seconds, reply)
+        exchange = self._exchange(operation, parts, timeout_ms, reply)
         try:
             self._waiters.block(exchange)
         except BaseException:
@@ -103,21 +90,10 @@ class RedisStore(Store):
     async def take_async(self, query: Query, operation: bytes = b"take") -> Decision:
         if (pending := self.runtime.before_call()) is not None:
             await pending
-        limits, guards, _, timeout_ms = query
-        parts, started = self._keys.of_request(limits, guards), monotonic()
-        seconds = self._seconds if timeout_ms is None else min(timeout_ms / 1000, self._seconds)
-        reply, own = None, self._own_connection
-        if own and parts and not (own.is_busy or self._waiters.exchanges or self.queue.closed):
-            try:
-                reply = await own.ask(self._router.command(operation, parts), started, seconds)
-            except BaseException:
-                self._counts["cancelled"].add_one()
-                raise
-            if type(reply) is bytes:
-                return self._decision(query, parts, operation, reply)
-        exchange = self._exchange(operation, parts, started + seconds, reply)
+        parts = self._keys.of_request(query[0], query[1])
+        exchange = self._exchange(operation, parts, query[3], None)
         try:
-            await self.runtime.wait(self._waiters.hand_over(exchange), None)
+            await self.runtime.wait(self._waiters.hand_over(exchange, self._loop_connection), None)
         except BaseException:
             self._withdraw(exchange, "cancelled")
             raise
@@ -128,7 +104,9 @@ class RedisStore(Store):
         decision: Decision = yield partial(take, query, b"peek")
         return decision
 
-    def _exchange(self, operation: bytes, parts: Parts, deadline: float, reply: object) -> Exchange:
+    def _exchange(
+        self, operation: bytes, parts: Parts, timeout_ms: float | None, reply: object
+    ) -> Exchange:
         """`reply` is what a first try got, if the caller has made one itself."""
         if self.queue.closed:
             exchange = Exchange(_refuse(may_have_charged=reply is not None))
@@ -138,13 +116,13 @@ class RedisStore(Store):
                 exchange.receive(reply)
         else:
             exchange = Exchange(self._operations.decide(operation, parts))
-        exchange.deadline_ms = self.now_ms() + (deadline - monotonic()) * 1000
+        exchange.deadline_ms = self.now_ms() + min(timeout_ms or inf, self._longest_ms)
         return exchange
 
     def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:
         spends = operation == b"take"
         decision = RedisDecision((self._keys, parts, query[0], query[1], spends, data))
-        self._counts["granted" if data[0] == GRANTED else "denied"].add_one()
+        self._counts.add["granted" if data[0] == GRANTED else "denied"]()
         if self.queue.calls:
             self.grants.note(decision.reply(), now_ms=self.now_ms())
         if self._owed:
@@ -160,7 +138,7 @@ class RedisStore(Store):
     def _withdraw(self, exchange: Exchange, outcome: str) -> None:
         exchange.is_withdrawn = True
         self._waiters.exchanges.discard(exchange)
-        self._counts[outcome].add_one()
+        self._counts.add[outcome]()
 
     def spend(self, amounts: list[Amount]) -> Steps[Spent]:
         outcomes = yield from self._call(self._operations.spend(amounts, self._keep))
@@ -195,30 +173,21 @@ class RedisStore(Store):
         try:
             yield from self._operations.report(samples)
         except NoDecision:
-            self._counts["reports_failed"].add_one()
+            self._counts.add["reports_failed"]()
             raise
-        self._counts["reports_sent"].add_one()
+        self._counts.add["reports_sent"]()
 
     def warm_up(self) -> Steps[None]:
         return self._call(self._operations.warm_up(), _WARM_UP_MS)
 
     def statistics(self) -> Statistics:
-        counts: dict[str, Any] = {name: tally.total() for name, tally in self._counts.items()}
-        return Statistics(
-            requests=sum(counts[each] for each in _OUTCOMES),
-            in_flight=self._in_flight(),
-            endpoints=len(self._router.servers),
-            **counts,
-        )
-
-    def _in_flight(self) -> int:
-        own = self._own_connection
-        return len(self._waiters.exchanges) + bool(own and own.is_busy)
+        in_flight, endpoints = len(self._waiters.exchanges), len(self._router.servers)
+        return self._counts.statistics(in_flight=in_flight, endpoints=endpoints)
 
     def _call(self, plan: Conversation[_Result], least_wait_ms: float = 0) -> Steps[_Result]:
         """It is left to a thread, so that neither an interrupt nor a cancellation cuts it short."""
         exchange = Exchange(_refuse() if self.queue.closed else plan)
-        exchange.deadline_ms = self.now_ms() + max(self._seconds * 1000, least_wait_ms)
+        exchange.deadline_ms = self.now_ms() + max(self._longest_ms, least_wait_ms)
         if isinstance(self.runtime, AsyncRuntime):
             yield partial(self.runtime.wait, self._waiters.hand_over(exchange), None)
         else:
@@ -272,9 +241,9 @@ class RedisStore(Store):
         self.queue.close()
         self._lends_connections = False
         self._pay()
-        deadline_ms = self.now_ms() + self._seconds * 1000
+        deadline_ms = self.now_ms() + self._longest_ms
         yield self.runtime.checkpoint
-        while self._in_flight() and self.now_ms() < deadline_ms and not self.is_nested():
+        while self._waiters.exchanges and self.now_ms() < deadline_ms and not self.is_nested():
             yield partial(self.runtime.wait, self.runtime.new_signal(), _DRAIN_POLL_SECONDS)
 
     def _close(self, later: bool) -> None:
@@ -295,14 +264,14 @@ class RedisStore(Store):
         super().let_go_after_fork()
         for server in self._router.servers:
             server.drop_connections()  # redis-py leaves them open for the parent
-        if self._own_connection:
-            self._own_connection.let_go_after_fork()
+        if self._loop_connection:
+            self._loop_connection.let_go_after_fork()
 
     def _close_connections(self) -> None:
         for server in self._router.servers:
             server.close()
-        if self._own_connection:
-            self._own_connection.close()
+        if self._loop_connection:
+            self._loop_connection.close()
 
 
 def _refuse(may_have_charged: bool = False) -> Conversation[Any]:

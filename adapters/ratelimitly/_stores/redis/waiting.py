@@ -11,6 +11,7 @@ from ..._runtimes.base import Callback, start_thread
 from ..._runtimes.hub_threads import start_hub_thread
 from ..._runtimes.threads import Latch, ThreadRuntime
 from ..._unpatched import unpatched
+from .loop_connection import LoopConnection
 from .server import Exchange
 
 _SHORTEST_TIMER_MS = 1
@@ -36,13 +37,13 @@ class Waiters:
         exchange.on_end = self.exchanges.discard
         self._send(exchange)
 
-    def hand_over(self, exchange: Exchange) -> Any:
+    def hand_over(self, exchange: Exchange, short_cut: LoopConnection | None = None) -> Any:
         """On a loop: returns a signal that is set at the exchange's end, or at its deadline."""
         signal = exchange.signal = self._runtime.new_signal()
         exchange.on_end = self._on_end
         if exchange.deadline_ms < self._timer_ms:
             self._set_timer(exchange.deadline_ms)
-        self._send(exchange)
+        self._send(exchange, short_cut)
         if exchange.server is None:  # it was refused at once
             self.after_batch()
         return signal
@@ -58,10 +59,11 @@ class Waiters:
         if not hasattr(self._marks, "is_ours"):  # a finalizer must not wait for its own thread
             latch.wait(max(0, exchange.deadline_ms - self._runtime.now_ms()) / 1000)
 
-    def _send(self, exchange: Exchange) -> None:
+    def _send(self, exchange: Exchange, short_cut: LoopConnection | None = None) -> None:
         try:
             self.exchanges.add(exchange)
-            exchange.hand_over()
+            if not (short_cut and exchange.server and short_cut.submit(exchange)):
+                exchange.hand_over()
         except BaseException:  # or closing would wait for one that no thread has
             self.exchanges.discard(exchange)
             raise
@@ -91,11 +93,11 @@ class Waiters:
 
     def after_batch(self) -> None:
         if self._ended:
-            self._runtime.call_soon(self._wake_ended)
+            self._runtime.call_soon(self.wake_ended)
 
     # On the loop
 
-    def _wake_ended(self) -> None:
+    def wake_ended(self) -> None:
         while self._ended:
             self._wake(self._ended[0])
             self._ended.popleft()

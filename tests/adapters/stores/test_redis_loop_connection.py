@@ -1,17 +1,20 @@
-"""The connection that a lone caller on asyncio has to itself, once it has made a few calls."""
+"""The connection that asyncio and trio read themselves, once a client has made a few calls."""
 
 import asyncio
+import socket
 import time
 
+import anyio
 import pytest
 
-from ratelimitly import ClientClosed, Limit, NoDecision, TimedOut
-from ratelimitly.asyncio import Client
+from ratelimitly import ClientClosed, Limit, NoDecision, SendFailed, TimedOut
+from ratelimitly.anyio import Client
 from tests.support.programs import run_alone
 from tests.support.redis_server import RedisServer, free_port, wait_until
 
 ORDERS = Limit("orders", "5/hour")
 ROOMY = Limit("roomy", "1000/hour")
+LARGE = Limit("large", "10000/hour")
 
 
 @pytest.fixture
@@ -20,22 +23,84 @@ def server():
         yield server
 
 
-def with_own_connection(server, work):
+def with_own_connection(server, work, backend="asyncio", url=None):
     async def main():
-        async with Client(server.url) as client:
-            for _ in range(40):
-                await client.peek(ORDERS)
-            assert len(server.admin.client_list()) == 3  # with the test's, and the thread's
+        async with Client(url or server.url) as client:
+            connection = client._store()._loop_connection
+            with anyio.fail_after(30):
+                while connection._socket is None:
+                    await client.peek(ORDERS)
             await work(client)
 
-    asyncio.run(main())
+    anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_crowd_that_overfills_the_socket_gets_each_its_own_reply(server, backend):
+    async def work(client):
+        async def call(cost):
+            used[cost] = (await client.check(LARGE.per(cost).cost(cost))).limits[0].used
+
+        sock = client._store()._loop_connection._socket
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        server.stall()
+        async with anyio.create_task_group() as group:
+            for cost in range(1, 3001):
+                group.start_soon(call, cost)
+            await anyio.wait_all_tasks_blocked()
+            assert client._store()._loop_connection._unwritten
+            server.resume()
+
+    used = {}
+    with_own_connection(server, work, backend)
+    assert used == {cost: cost for cost in range(1, 3001)}
+
+
+@pytest.mark.parametrize("user", ["", "shop"])
+def test_it_signs_in_and_uses_the_urls_database(server, user):
+    async def work(client):
+        await client.check(ORDERS)
+
+    server.admin.execute_command("ACL", "SETUSER", user or "default", "on", ">p@ss", "+@all", "~*")
+    with_own_connection(server, work, url=f"redis://{user}:p@ss@127.0.0.1:{server.port}/3")
+    assert list(server.admin.info("keyspace")) == ["db3"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_server_that_dies_during_a_call_ends_it_at_once(server, backend):
+    async def work(client):
+        async def call():
+            with pytest.raises(SendFailed) as caught:
+                await client.check(ORDERS)
+            assert caught.value.may_have_charged
+
+        server.stall()
+        async with anyio.create_task_group() as group:
+            group.start_soon(call)
+            await anyio.wait_all_tasks_blocked()
+            server.kill()
+
+    with_own_connection(server, work, backend)
+
+
+def test_after_one_call_has_met_a_stalled_server_the_next_is_not_sent(server):
+    async def work(client):
+        server.stall()
+        with pytest.raises(TimedOut):
+            await client.check(ORDERS)
+        with pytest.raises(SendFailed, match="did not answer in time") as caught:
+            await client.check(ORDERS)
+        assert not caught.value.may_have_charged
+        server.resume()
+
+    with_own_connection(server, work, url=f"redis://{server.address}?socket_timeout=2")
 
 
 def test_the_first_call_after_a_restart_succeeds(server):
     async def work(client):
         server.kill()
         server.start()
-        await asyncio.sleep(0.05)
+        time.sleep(0.02)  # the loop has had no turn in which to see it
         assert (await client.check(ORDERS)).limits[0].used == 1
 
     with_own_connection(server, work)
