@@ -1,11 +1,9 @@
-"""The two ways into httpx and httpx2: a client's hooks, and a transport.
-
-Each public module mixes these transports with its library's base classes, and gives them its hooks.
-"""
+"""The two ways into httpx and httpx2, whose classes have one interface: hooks, and a transport."""
 
 from collections.abc import Callable
+from functools import partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.request import getproxies
 
 from ratelimitly_core.no_decision import OnNoDecision
@@ -13,61 +11,85 @@ from ratelimitly_core.no_decision import OnNoDecision
 from .._client.asynchronous import AsyncClient
 from .._client.sync import SyncClient
 from .._gate.gates import AsyncGate, Gate
-from ._httpx_hooks import Hooks
+from ._httpx_hooks import library_of, on_request, on_request_async, on_response, on_response_async
 from ._limiter import ATTACHED_TWICE, HttpExchange, Limits, RequestLimiter
 
+_Http = TypeVar("_Http")
 
-def attach(http: Any, sync_hooks: Hooks, async_hooks: Hooks, *settings: Any) -> None:
-    library = sync_hooks.library
-    _refuse_other_library(library, http, "attach")
-    if not isinstance(http, library.Client | library.AsyncClient):
+
+def attach(
+    http: _Http,
+    *,
+    client: SyncClient | AsyncClient,
+    limits: Limits | Callable[[Any], Limits],
+    on_no_decision: OnNoDecision,
+    gate: Gate | AsyncGate | None = None,
+    max_retry_after: float = 60,
+) -> _Http:
+    """Make each request of `http` wait for a grant, and return `http`.
+
+    It keeps its proxies, TLS settings, transports and hooks. Each redirect, and each step of an
+    authentication, waits for a grant of its own.
+
+    The request's `pool` timeout, which is 5 seconds by default, bounds the wait. When that is up
+    or the gate's line is full, the request raises `PoolTimeout`. Without a decision, `"fail"`
+    raises `ConnectError`. Their `__cause__` is the `Denied`, `HeldBack` or `NoDecision`.
+
+    Args:
+        http: A `Client` or `AsyncClient` of httpx or httpx2, such as an SDK's subclass of one.
+        client: A RateLimitly client, which is async if `http` is. You close it yourself.
+        limits: Limits and guards, or a function of the request that returns them. An empty list
+            or `None` sets no limit.
+        on_no_decision: What a request does if the store doesn't answer. `"fail"` raises, `"send"`
+            sends it anyway, and `"wait"` asks again, which may charge it twice. With a closed
+            client it always fails.
+        gate: A `Gate`, or an `AsyncGate` if `http` is async. A request holds a slot until its
+            response has been read or closed, or is known to be a failure.
+        max_retry_after: The longest that a response's `Retry-After` holds requests, in seconds.
+
+    Raises:
+        ValueError: `http` has been attached already.
+    """
+    library = library_of(http)
+    if library is None or not isinstance(http, library.Client | library.AsyncClient):
         raise TypeError(
-            f"http must be an {library.__name__}.Client or AsyncClient, not {_type_of(http)}: "
+            f"http must be a Client or AsyncClient of httpx or httpx2, not {_type_of(http)}: "
             "for an SDK, attach a new one and pass it as http_client"
         )
-    if isinstance(http.send, _LimitedSend):
+    if getattr(http.send, "func", None) in (_send, _send_async):
         raise ValueError(ATTACHED_TWICE)
-    hooks = async_hooks if isinstance(http, library.AsyncClient) else sync_hooks
-    limiter = RequestLimiter(*settings, is_awaited=hooks.is_awaited)
-    http.send = _LimitedSend(http, hooks, limiter)
+    is_awaited = isinstance(http, library.AsyncClient)
+    limiter = RequestLimiter(
+        client, limits, on_no_decision, gate, max_retry_after, is_awaited=is_awaited
+    )
+    # The event hooks see each redirect and each step of an authentication. But no hook is called
+    # for a request that fails or is cancelled, and its slot must come free. So `send` is wrapped.
+    http.send = partial(_send_async if is_awaited else _send, http, limiter, http.send)
+    return http
 
 
-class _LimitedSend:
-    """A client's `send`, in an exchange.
+def _send(http: Any, limiter: RequestLimiter, send: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _place_hooks(http, on_request, on_response)
+    with HttpExchange(limiter):
+        return send(*args, **kwargs)
 
-    The event hooks see each redirect and each step of an authentication. But no hook is called for
-    a request that fails or is cancelled, and its slot must come free.
-    """
 
-    def __init__(self, http: Any, hooks: Hooks, limiter: RequestLimiter) -> None:
-        self._http = http
-        self._send = http.send
-        self._hooks = hooks
-        self._limiter = limiter
+async def _send_async(
+    http: Any, limiter: RequestLimiter, send: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _place_hooks(http, on_request_async, on_response_async)
+    with HttpExchange(limiter):
+        return await send(*args, **kwargs)
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        self._place_hooks()
-        if self._hooks.is_awaited:
-            return self._send_async(*arguments, **options)
-        with HttpExchange(self._limiter):
-            return self._send(*arguments, **options)
 
-    async def _send_async(self, *arguments: Any, **options: Any) -> Any:
-        with HttpExchange(self._limiter):
-            return await self._send(*arguments, **options)
-
-    def _place_hooks(self) -> None:
-        """Ours go nearest the wire, whatever the user has done to the lists since."""
-        hooks, before, after = (
-            self._http.event_hooks,
-            self._hooks.on_request,
-            self._hooks.on_response,
-        )
-        if hooks["request"][-1:] != [before] or hooks["response"][:1] != [after]:
-            self._http.event_hooks = {
-                "request": [*(hook for hook in hooks["request"] if hook != before), before],
-                "response": [after, *(hook for hook in hooks["response"] if hook != after)],
-            }
+def _place_hooks(http: Any, before: object, after: object) -> None:
+    """Ours go nearest the wire, whatever the user has done to the lists since."""
+    hooks = http.event_hooks
+    if hooks["request"][-1:] != [before] or hooks["response"][:1] != [after]:
+        http.event_hooks = {
+            "request": [*(hook for hook in hooks["request"] if hook != before), before],
+            "response": [after, *(hook for hook in hooks["response"] if hook != after)],
+        }
 
 
 class _ThroughProxies:
@@ -88,46 +110,55 @@ class _ThroughProxies:
 
 
 class _Transport:
-    _hooks: Hooks
+    """Each public module mixes a subclass with its library's own base class."""
 
-    def _inner(self, transport: Any, kind: type, direct: type, client_class: type) -> Any:
-        library = self._hooks.library
+    _library: Any
+
+    def __init__(
+        self,
+        *,
+        client: SyncClient | AsyncClient,
+        limits: Limits | Callable[[Any], Limits],
+        on_no_decision: OnNoDecision,
+        gate: Gate | AsyncGate | None = None,
+        transport: Any = None,
+        max_retry_after: float = 60,
+    ) -> None:
+        library, is_awaited = self._library, isinstance(self, AsyncTransport)
+        self._limiter = RequestLimiter(
+            client, limits, on_no_decision, gate, max_retry_after, is_awaited=is_awaited
+        )
+        kind, direct, client_class = (
+            (library.AsyncBaseTransport, library.AsyncHTTPTransport, library.AsyncClient)
+            if is_awaited
+            else (library.BaseTransport, library.HTTPTransport, library.Client)
+        )
         if transport is None:
-            return _ThroughProxies(library, client_class) if getproxies() else direct()
-        if not isinstance(transport, kind):
+            transport = _ThroughProxies(library, client_class) if getproxies() else direct()
+        elif not isinstance(transport, kind):
             raise TypeError(
                 f"transport must be an {library.__name__}.{kind.__name__}, "
                 f"not {_type_of(transport)}"
             )
-        return transport
+        self._transport = transport
+
+    def _exchange_for(self, request: Any) -> HttpExchange:
+        # The other library's client would send the request, and then fail a bare assertion.
+        if (theirs := library_of(request)) not in (self._library, None):
+            raise TypeError(
+                f"the transport is for {self._library.__name__}, but the Request comes from "
+                f"{theirs.__name__}: import it from ratelimitly.outbound.{theirs.__name__}"
+            )
+        return HttpExchange(self._limiter)
 
 
 class SyncTransport(_Transport):
-    def __init__(
-        self,
-        *,
-        client: SyncClient,
-        limits: Limits | Callable[[Any], Limits],
-        on_no_decision: OnNoDecision,
-        gate: Gate | None = None,
-        transport: Any = None,
-        max_retry_after: float = 60,
-    ) -> None:
-        self._limiter = RequestLimiter(
-            client, limits, on_no_decision, gate, max_retry_after, is_awaited=False
-        )
-        library = self._hooks.library
-        self._transport = self._inner(
-            transport, library.BaseTransport, library.HTTPTransport, library.Client
-        )
-
     def handle_request(self, request: Any) -> Any:
-        _refuse_other_library(self._hooks.library, request, "the transport")
-        with HttpExchange(self._limiter):
-            self._hooks.on_request(request)
+        with self._exchange_for(request):
+            on_request(request)
             response = self._transport.handle_request(request)
             try:
-                self._hooks.hand_over(response)
+                on_response(response)
             except BaseException:
                 response.close()
                 raise
@@ -146,31 +177,12 @@ class SyncTransport(_Transport):
 
 
 class AsyncTransport(_Transport):
-    def __init__(
-        self,
-        *,
-        client: AsyncClient,
-        limits: Limits | Callable[[Any], Limits],
-        on_no_decision: OnNoDecision,
-        gate: AsyncGate | None = None,
-        transport: Any = None,
-        max_retry_after: float = 60,
-    ) -> None:
-        self._limiter = RequestLimiter(
-            client, limits, on_no_decision, gate, max_retry_after, is_awaited=True
-        )
-        library = self._hooks.library
-        self._transport = self._inner(
-            transport, library.AsyncBaseTransport, library.AsyncHTTPTransport, library.AsyncClient
-        )
-
     async def handle_async_request(self, request: Any) -> Any:
-        _refuse_other_library(self._hooks.library, request, "the transport")
-        with HttpExchange(self._limiter):
-            await self._hooks.on_request(request)
+        with self._exchange_for(request):
+            await on_request_async(request)
             response = await self._transport.handle_async_request(request)
             try:
-                self._hooks.hand_over(response)
+                await on_response_async(response)
             except BaseException:
                 await response.aclose()
                 raise
@@ -186,20 +198,6 @@ class AsyncTransport(_Transport):
 
     async def __aexit__(self, *error: Any) -> None:
         await self._transport.__aexit__(*error)
-
-
-def _refuse_other_library(library: Any, value: object, what: str) -> None:
-    """The other library's client would send the request, and then fail a bare assertion."""
-    if isinstance(value, library.Request | library.Client | library.AsyncClient):
-        return
-    for kind in type(value).__mro__:
-        if (theirs := kind.__module__.partition(".")[0]) in {"httpx", "httpx2"} - {
-            library.__name__
-        }:
-            raise TypeError(
-                f"{what} is for {library.__name__}, but the {kind.__name__} comes from {theirs}: "
-                f"import {what} from ratelimitly.outbound.{theirs}"
-            )
 
 
 def _type_of(value: object) -> str:

@@ -1,71 +1,87 @@
-"""What happens around each request of httpx and httpx2, whose classes have the same interface."""
+"""What happens before and after each request of httpx and httpx2.
 
+The hooks act on the current exchange, so outside one they do nothing.
+"""
+
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ratelimitly_core.outbound import NotSent
 from ratelimitly_core.steps import Steps
 
 from .._client.runners import run, run_async
-from ._httpx_bodies import BaseBody
+from ._httpx_bodies import AsyncBody, Body
 from ._limiter import current_exchange
 
+Runner = Callable[[Steps[None]], Any]
 
-@dataclass(frozen=True)
-class Hooks:
-    """The steps before and after a request, for one library's sync or async classes.
 
-    They act on the current exchange, so outside one they do nothing.
-    """
+def library_of(value: object) -> Any:
+    """The module, httpx or httpx2, that an object's class or one of its bases comes from."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((sys.modules[name] for name in packages if name in ("httpx", "httpx2")), None)
 
-    library: Any
-    body: type[BaseBody]
-    is_awaited: bool
 
-    def on_request(self, request: Any) -> Any:
-        return _run(self._wait_to_send(request), self.is_awaited)
+def on_request(request: Any) -> None:
+    run(_wait_to_send(request, run))
 
-    def on_response(self, response: Any) -> Any:
-        return self._hand_over_async(response) if self.is_awaited else self.hand_over(response)
 
-    def _wait_to_send(self, request: Any) -> Steps[None]:
-        if (exchange := current_exchange.get()) is None:
-            return
-        if isinstance(request.stream, self.library.ByteStream):
-            request.read()  # so that a function of the request can use `content` after a redirect
-        if not isinstance(trace := request.extensions.get("trace"), _Trace):
-            request.extensions["trace"] = _Trace(trace, self.is_awaited)
-        # The `pool` timeout is the one for waiting before anything is sent.
-        timeout = request.extensions.get("timeout", {}).get("pool")
-        try:
-            yield from exchange.wait_to_send(request, timeout)
-        except NotSent as refusal:
-            kind = self.library.PoolTimeout if refusal.is_timeout else self.library.ConnectError
-            raise kind(str(refusal), request=request) from refusal.cause
+async def on_request_async(request: Any) -> None:
+    await run_async(_wait_to_send(request, run_async))
 
-    def hand_over(self, response: Any) -> None:
-        exchange = current_exchange.get()
-        if exchange is not None and (slot := exchange.answered(response)):
-            if response.is_closed:  # its body is in memory, so nobody will close it
-                slot._end()
-            else:
-                response.stream = self.body(response.stream, slot)
 
-    async def _hand_over_async(self, response: Any) -> None:
-        self.hand_over(response)
+def on_response(response: Any) -> None:
+    _hand_over(response, Body)
+
+
+async def on_response_async(response: Any) -> None:
+    _hand_over(response, AsyncBody)
+
+
+def _wait_to_send(request: Any, runner: Runner) -> Steps[None]:
+    if (exchange := current_exchange.get()) is None:
+        return
+    library = library_of(request)
+    if isinstance(request.stream, library.ByteStream):
+        request.read()  # so that a function of the request can use `content` after a redirect
+    if not isinstance(trace := request.extensions.get("trace"), _Trace):
+        request.extensions["trace"] = _Trace(trace, runner)
+    # The `pool` timeout is the one for waiting before anything is sent.
+    timeout = request.extensions.get("timeout", {}).get("pool")
+    try:
+        yield from exchange.wait_to_send(request, timeout)
+    except NotSent as refusal:
+        kind = library.PoolTimeout if refusal.is_timeout else library.ConnectError
+        raise kind(str(refusal), request=request) from refusal.cause
+
+
+def _hand_over(response: Any, body: type) -> None:
+    exchange = current_exchange.get()
+    if exchange is not None and (slot := exchange.answered(response)):
+        if response.is_closed:  # its body is in memory, so nobody will close it
+            slot._end()
+        else:
+            response.stream = _body_class(body, library_of(response))(response.stream, slot)
+
+
+@cache
+def _body_class(body: type, library: Any) -> type:
+    """Each library insists on its own base class for a response's stream."""
+    stream = library.AsyncByteStream if body is AsyncBody else library.SyncByteStream
+    return type(body.__name__, (body, stream), {})
 
 
 class _Trace:
     """The `trace` extension, which tells when a request has its connection, and when it is sent."""
 
-    def __init__(self, users_trace: Callable[..., Any] | None, is_awaited: bool) -> None:
+    def __init__(self, users_trace: Callable[..., Any] | None, runner: Runner) -> None:
         self._users_trace = users_trace
-        self._is_awaited = is_awaited
+        self._runner = runner
 
     def __call__(self, event: str, info: dict[str, Any]) -> Any:
-        return _run(self._follow(event, info), self._is_awaited)
+        return self._runner(self._follow(event, info))
 
     def _follow(self, event: str, info: dict[str, Any]) -> Steps[None]:
         exchange = current_exchange.get()
@@ -78,7 +94,3 @@ class _Trace:
                 yield from exchange.pending.connected()
         if self._users_trace is not None:
             yield partial(self._users_trace, event, info)
-
-
-def _run(steps: Steps[None], is_awaited: bool) -> Any:
-    return run_async(steps) if is_awaited else run(steps)

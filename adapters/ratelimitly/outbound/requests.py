@@ -54,20 +54,9 @@ def attach(
     or the gate's line is full, the request raises `ConnectTimeout`. Without a decision, `"fail"`
     raises `ConnectionError`. Their `__cause__` is the `Denied`, `HeldBack` or `NoDecision`.
 
-    Args:
-        session: A `requests.Session`, such as an SDK's subclass of one.
-        client: A sync RateLimitly client. You close it yourself.
-        limits: Limits and guards, or a function of the `PreparedRequest` that returns them. An
-            empty list or `None` sets no limit.
-        on_no_decision: What a request does if the store doesn't answer. `"fail"` raises, `"send"`
-            sends it anyway, and `"wait"` asks again, which may charge it twice. With a closed
-            client it always fails.
-        gate: A `Gate`. A request holds a slot until its response has been read or closed, or is
-            known to be a failure.
-        max_retry_after: The longest that a response's `Retry-After` holds requests, in seconds.
-
-    Raises:
-        ValueError: `session` has been attached already.
+    `session` is a `requests.Session`, such as an SDK's subclass of one, and can be attached only
+    once. The other arguments are those of `ratelimitly.outbound.httpx.attach` for a sync client,
+    and a function given as `limits` gets the `PreparedRequest`.
     """
     if not isinstance(session, requests.Session):
         raise TypeError(f"session must be a requests.Session, not {type(session).__name__}")
@@ -107,9 +96,15 @@ class _LimitedAdapter(BaseAdapter):
         proxies: Any = None,
     ) -> requests.Response:
         options = {"timeout": timeout, "verify": verify, "cert": cert, "proxies": proxies}
+
+        def wait() -> None:
+            run(exchange.wait_to_send(request, _connect_timeout(timeout)))
+
         try:
             with HttpExchange(self._limiter) as exchange:
-                response = self._send(exchange, request, stream=stream, **options)
+                wait()
+                with limited_retries(self._adapter, exchange.will_retry, wait):
+                    response = self._adapter.send(request, stream=stream, **options)
                 self._hand_over(exchange, response, stream)
                 return response
         except NotSent as refusal:
@@ -119,16 +114,6 @@ class _LimitedAdapter(BaseAdapter):
     def close(self) -> None:
         """Close the inner adapter. The RateLimitly client stays open."""
         self._adapter.close()
-
-    def _send(
-        self, exchange: HttpExchange, request: requests.PreparedRequest, **options: Any
-    ) -> requests.Response:
-        def wait() -> None:
-            run(exchange.wait_to_send(request, _connect_timeout(options["timeout"])))
-
-        wait()
-        with limited_retries(self._adapter, exchange.will_retry, wait):
-            return self._adapter.send(request, **options)
 
     def _hand_over(self, exchange: HttpExchange, response: Any, stream: bool) -> None:
         slot = None

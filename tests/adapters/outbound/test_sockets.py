@@ -243,10 +243,8 @@ def test_mistakes_are_named(library):
 
 def test_the_wrong_thing_to_limit_is_named():
     good = {"client": sync_client(), "limits": [API], "on_no_decision": "fail"}
-    one, two, three = (LIBRARIES[name] for name in ("httpx", "httpx2", "requests"))
+    one, three = LIBRARIES["httpx"], LIBRARIES["requests"]
     for message, mistake in [
-        ("attach from ratelimitly.outbound.httpx2$", partial(one.ours.attach, two.plain())),
-        ("attach from ratelimitly.outbound.httpx$", partial(two.ours.attach, one.plain())),
         ("http_client", partial(one.ours.attach, three.plain())),
         ("session must", partial(three.ours.attach, requests)),
         ("limited already", partial(one.ours.attach, one.session(**good))),
