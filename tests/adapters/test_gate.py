@@ -167,7 +167,7 @@ def test_a_context_manager_is_refused_but_a_generator_that_has_run_is_not():
         with pytest.raises(TypeError, match="context manager"):
             gate.slot()(manager)()
     assert gate.slot()(functools.wraps(generator)(lambda: list(generator())))() == [1]
-    assert strategy.outcomes == ["abandoned", "abandoned", "succeeded"]
+    assert strategy.outcomes == ["failed", "failed", "succeeded"]
 
 
 # Threads and greenlets

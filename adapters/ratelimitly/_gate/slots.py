@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from math import inf
-from typing import Any, Literal, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ratelimitly_core import HeldBack
 from ratelimitly_core.checks import require_number
@@ -15,14 +15,14 @@ from ratelimitly_core.flow import StrategyGate
 from ratelimitly_core.steps import Steps
 
 from .._client.runners import run, run_async
-from .._decorating import generator_error, has_not_run, is_async, refuse_generator
+from .._decorating import AsyncBlock, Block, SyncBlock
 from .._lock import LockBusy
 from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, AsyncRuntime
-from .base import BaseGate
 from .shared import Clock
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+if TYPE_CHECKING:
+    from .gates import BaseGate
+
 _Outcome = Literal["succeeded", "failed", "abandoned"]
 
 _INSIDE_THE_GATE = (
@@ -34,7 +34,7 @@ _INSIDE_THE_GATE = (
 class _Ticket:
     """A call's name in the gate. The gate must not keep the slot alive, so this stands in."""
 
-    def __init__(self, slot: BaseSlot, gate: BaseGate, clock: Clock) -> None:
+    def __init__(self, slot: BaseSlot, gate: BaseGate[Any], clock: Clock) -> None:
         self.clock = clock
         self._shared = gate._shared
         # For a slot that is never left: an interrupt came just as its block ended, or it belongs
@@ -50,8 +50,10 @@ class _Ticket:
         self._shared.tell(leave, self.clock)
 
 
-class BaseSlot:
-    def __init__(self, gate: BaseGate, timeout: float | None) -> None:
+class BaseSlot(Block):
+    _made_by = "slot()"
+
+    def __init__(self, gate: BaseGate[Any], timeout: float | None) -> None:
         if callable(timeout):
             raise TypeError("slot needs its parentheses to decorate: write @gate.slot()")
         if timeout is not None:
@@ -59,7 +61,6 @@ class BaseSlot:
         self._gate = gate
         self._timeout = timeout
         self._ticket: _Ticket | None = None
-        self._is_used = False
         self._outcome: _Outcome | None = None
 
     def failed(self, retry_after: float | str | bytes | None = None) -> None:
@@ -95,10 +96,8 @@ class BaseSlot:
             raise RuntimeError("this slot is not held: use it inside its `with` block")
         return self._ticket
 
-    def _claim(self) -> None:
-        if self._is_used:
-            raise RuntimeError("a slot is for one block: call slot() anew for each")
-        self._is_used = True
+    def _copy(self) -> Self:
+        return type(self)(self._gate, self._timeout)
 
     def _wait(self) -> Steps[Self]:
         runtime: Any
@@ -134,12 +133,11 @@ class BaseSlot:
                 return self
             yield sleep
 
-    def _judge(self, result: _Result) -> _Result:
+    def _judge(self, result: object) -> None:
         is_failure = self._gate._failed_if_returns
         if is_failure is not None and self._outcome is None:
             self._outcome = "abandoned"  # which stands if the predicate raises
             self._outcome = "failed" if is_failure(result) else None
-        return result
 
     def _end(self, error: BaseException | None = None) -> None:
         """It may be repeated."""
@@ -176,8 +174,10 @@ class BaseSlot:
             self._ticket = None
 
 
-class Slot(BaseSlot):
+class Slot(BaseSlot, SyncBlock):
     """One call's way through a `Gate`, from `Gate.slot`. Use its methods inside its block."""
+
+    _other_kind = "an AsyncGate"
 
     def __enter__(self) -> Self:
         self._claim()
@@ -190,25 +190,11 @@ class Slot(BaseSlot):
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._end(error)
 
-    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        refuse_generator("slot()", function)
-        if is_async(function):
-            raise TypeError("a Gate would block the loop: decorate this with an AsyncGate's slot()")
 
-        @functools.wraps(function)
-        def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with Slot(self._gate, self._timeout) as slot:
-                result = function(*args, **kwargs)
-                if has_not_run(function, result):
-                    slot.abandon()
-                    raise generator_error("slot()")
-                return slot._judge(result)
-
-        return gated
-
-
-class AsyncSlot(BaseSlot):
+class AsyncSlot(BaseSlot, AsyncBlock):
     """`Slot` for an `AsyncGate`. Leaving never waits, so nothing can cancel it."""
+
+    _other_kind = "a Gate"
 
     async def __aenter__(self) -> Self:
         self._claim()
@@ -222,18 +208,3 @@ class AsyncSlot(BaseSlot):
         self, error_type: object, error: BaseException | None, traceback: object
     ) -> None:
         self._end(error)
-
-    def __call__(
-        self, function: Callable[_Arguments, Awaitable[_Result]]
-    ) -> Callable[_Arguments, Coroutine[Any, Any, _Result]]:
-        refuse_generator("slot()", function)
-        if not is_async(function):
-            raise TypeError("an AsyncGate's slot() decorates `async def` functions only")
-
-        @functools.wraps(function)
-        async def gated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            async with AsyncSlot(self._gate, self._timeout) as slot:
-                result: _Result = await function(*args, **kwargs)
-                return slot._judge(result)
-
-        return gated
