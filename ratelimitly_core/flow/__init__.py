@@ -4,7 +4,6 @@ Nothing here reads a clock or does I/O. Time comes in as `now_ms`, from any mono
 `ratelimitly.sink` has the writers that run it on an event loop or on threads.
 """
 
-from ._breaker import BreakerChange as BreakerChange
 from ._breaker import CircuitBreakerRateLimitingStrategy, State
 from ._buffer import BufferedRecord as BufferedRecord
 from ._buffer import holds_records as holds_records
@@ -24,6 +23,7 @@ from ._interfaces import (
     ResultInfo,
     ScalingStrategy,
 )
+from ._notices import LogNotice as LogNotice
 from ._quota import QuotaPolicy
 from ._reports import ScenarioReport, ScriptReport, TimelinePoint
 from ._scalers import (

@@ -4,13 +4,14 @@ import enum
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from . import _checks
 from ._in_flight import InFlight
 from ._interfaces import ANY_SIZE, RequestInfo, ResultInfo
-from ._notices import notify
+from ._notices import LogNotice, Notice, notify
 
 _SLICES_PER_WINDOW = 20
 # A busy destination refuses quickly, so a moment's overload would make many round trips.
@@ -23,25 +24,6 @@ class State(enum.Enum):
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"
-
-
-@dataclass(frozen=True, slots=True)
-class BreakerChange:
-    """The notice of a breaker's move, as `take_notices` hands it out for a driver to log.
-
-    Calling it calls the breaker's `on_transition`, if there is one.
-    """
-
-    old: State
-    new: State
-    at_ms: float
-    on_transition: Callable[[State, State, float], object] | None = field(
-        default=None, repr=False, compare=False
-    )
-
-    def __call__(self) -> None:
-        if self.on_transition is not None:
-            self.on_transition(self.old, self.new, self.at_ms)
 
 
 @dataclass(slots=True)
@@ -115,7 +97,7 @@ class CircuitBreakerRateLimitingStrategy:
         self._slices: deque[_Slice] = deque()
         self._probe_starts_ms: list[float] = []
         self._probes_passed = 0
-        self._unannounced: deque[BreakerChange] = deque()
+        self._unannounced: deque[Notice] = deque()
 
     def state(self, now_ms: float) -> State:
         """The state at `now_ms`. Asking changes nothing."""
@@ -209,7 +191,11 @@ class CircuitBreakerRateLimitingStrategy:
             self._move_to(State.HALF_OPEN, self._half_open_at_ms)
 
     def _move_to(self, state: State, at_ms: float) -> None:
-        self._unannounced.append(BreakerChange(self._state, state, at_ms, self._on_transition))
+        line = f"a circuit breaker went from {self._state.value} to {state.value}".replace("_", "-")
+        # One warning for an outage, however many probes fail during it.
+        self._unannounced.append(LogNotice(line, is_warning=self._state is State.CLOSED))
+        if self._on_transition is not None:
+            self._unannounced.append(partial(self._on_transition, self._state, state, at_ms))
         self._state = state
         if state is State.OPEN:
             self._half_open_at_ms = at_ms + self._timeout_ms

@@ -1,49 +1,32 @@
-"""Argument checks. Each returns its value, or raises an error that names the field."""
+"""The checks that only flow control needs. Each returns its value, or names the field."""
 
-import math
+import sys
 from typing import TypeVar
+
+from ..checks import require_int, require_number
 
 T = TypeVar("T")
 
-_LARGEST_FLOAT = int(1.7e308)
-_LONGEST_SEQUENCE = 2**63 - 1
-
 
 def integer(field: str, value: int, minimum: int = 1) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{field} must be an integer, not {type(value).__name__}")
-    if not minimum <= value <= _LARGEST_FLOAT:
-        number(field, value)  # counts meet floats too, and such a value may be too long to print
-        raise ValueError(f"{field} must be at least {minimum}, not {value}")
-    return value
-
-
-def length(field: str, value: int) -> int:
-    if integer(field, value) > _LONGEST_SEQUENCE:
-        raise ValueError(f"{field} must be at most {_LONGEST_SEQUENCE:,}")
-    return value
+    return require_int(field, value, minimum, sys.maxsize)
 
 
 def number(field: str, value: float) -> float:
+    """Of either sign, but finite."""
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{field} must be a number, not {type(value).__name__}")
-    if isinstance(value, int) and abs(value) > _LARGEST_FLOAT:
-        raise ValueError(f"{field} is too far from 0: a float holds at most 1.7e308")
-    if not math.isfinite(value):
-        raise ValueError(f"{field} must be finite, not {value}")
+    if not abs(value) <= sys.float_info.max:
+        raise ValueError(f"{field} must be finite")
     return value
 
 
 def positive(field: str, value: float) -> float:
-    if number(field, value) <= 0:
-        raise ValueError(f"{field} must be above 0, not {value}")
-    return value
+    return require_number(field, number(field, value))
 
 
 def not_negative(field: str, value: float) -> float:
-    if number(field, value) < 0:
-        raise ValueError(f"{field} must be 0 or more, not {value}")
-    return value
+    return require_number(field, number(field, value), zero_allowed=True)
 
 
 def share(field: str, value: float) -> float:

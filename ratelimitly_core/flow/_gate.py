@@ -21,7 +21,7 @@ from ..errors import HeldBack
 from . import _checks
 from ._breaker import CircuitBreakerRateLimitingStrategy
 from ._composition import end_wait, innermost
-from ._in_flight import NotInFlight, wake_time
+from ._in_flight import NotInFlight, StallWarning, wake_time
 from ._interfaces import (
     BasicRateLimitingStrategy,
     PollTime,
@@ -40,8 +40,7 @@ class StrategyGate:
 
     The caller names each call with any hashable value, such as a new `object()`. The gate takes
     no lock and calls no listener. After each step, wake the calls that `take_woken` names, call
-    `take_notices`, release any lock of your own, and run what it returned. A breaker's move is
-    among those notices as a `BreakerChange`, which you can log.
+    `take_notices`, release any lock of your own, and run what it returned.
 
     After any exception from `try_enter`, `wait` or `leave`, call `leave(call, "abandoned")` once
     more, and wake the calls that `take_woken` names.
@@ -52,6 +51,7 @@ class StrategyGate:
         self._max_queued = require_int("max_queued", max_queued, 0)
         self._notices: list[Notice] = []
         self._request = collecting(self._notices, RequestInfo(1))
+        self._stall = StallWarning(strategy, self._notices)
         self._started_ms: dict[Hashable, float] = {}
         self._line: OrderedDict[Hashable, float] = OrderedDict()  # each with its deadline
         self._woken: dict[Hashable, None] = {}
@@ -128,6 +128,7 @@ class StrategyGate:
         self._line.pop(call, None)
         if was_first:
             end_wait(self._strategy)
+            self._stall.reset()
         if was_first or had_slot:
             self._wake_first()  # before the strategy can raise
             if had_slot:
@@ -168,7 +169,10 @@ class StrategyGate:
         return woken
 
     def take_notices(self) -> list[Callable[[], object]]:
-        """The calls owed to a breaker's `on_transition` and to `FlowMetrics`, oldest first."""
+        """The calls owed to a breaker's `on_transition` and to `FlowMetrics`, oldest first.
+
+        Some do nothing, but have a `text` to log, and `is_warning`. A breaker's move is one.
+        """
         return take(self._notices)
 
     # The line
@@ -201,7 +205,10 @@ class StrategyGate:
     def _ready_ms(self, now_ms: float) -> float:
         if self.is_held(now_ms=now_ms):
             return self._held_until_ms
-        return wake_time(self._strategy, self._request, len(self._started_ms), now_ms)
+        ready_ms = wake_time(self._strategy, self._request, len(self._started_ms), now_ms)
+        if isinstance(ready_ms, PollTime) and not self._started_ms:
+            self._stall.note_block(now_ms)
+        return ready_ms
 
     def _is_deadlocked(self, ready_ms: float) -> bool:
         # A strategy that is only polled may be waiting for a completion, for all that we know.
@@ -234,6 +241,7 @@ class StrategyGate:
     def _start(self, call: Hashable, now_ms: float) -> bool:
         if self.is_held(now_ms=now_ms) or self._strategy.should_block(self._request, now_ms):
             return False
+        self._stall.reset()
         self._started_ms[call] = now_ms
         try:
             self._strategy.register_in_flight_request(self._request, now_ms)

@@ -3,6 +3,9 @@
 import math
 
 from ._interfaces import BasicRateLimitingStrategy, RequestInfo, ResultInfo, ready_time
+from ._notices import LogNotice, Notice
+
+_STALL_MS = 10_000
 
 
 class NotInFlight(ValueError):
@@ -65,6 +68,33 @@ class InFlight:
         self._marked_ms = now_ms
         self._stale = self.requests
         self._stale_at_mark = self._open_from_last_start if self._last_start_ms == now_ms else 0
+
+
+class StallWarning:
+    """Says, once, that a polled strategy goes on blocking one message with nothing in flight.
+
+    Nothing tells such a block from a long one that will end, so it is no error.
+    """
+
+    def __init__(self, strategy: BasicRateLimitingStrategy, notices: list[Notice]) -> None:
+        self._name = type(strategy).__name__
+        self._notices = notices
+        self._since_ms = math.inf
+        self._has_warned = False
+
+    def note_block(self, now_ms: float) -> None:
+        self._since_ms = min(self._since_ms, now_ms)
+        if now_ms >= self._since_ms + _STALL_MS and not self._has_warned:
+            self._has_warned = True
+            text = (
+                f"{self._name} has blocked even a batch of 1 for {_STALL_MS // 1000} s with "
+                "nothing in flight, so the wait may never end: have should_block admit one, or "
+                "add a ready_at_ms that says when the block ends"
+            )
+            self._notices.append(LogNotice(text))
+
+    def reset(self) -> None:
+        self._since_ms = math.inf
 
 
 def wake_time(

@@ -6,9 +6,21 @@ inside a user's own wrapper too, and the strategy is unchanged for anyone who ca
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 Notice = Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class LogNotice:
+    """A notice with a line for the driver to log, since the core has no log."""
+
+    text: str
+    is_warning: bool = True
+
+    def __call__(self) -> None:
+        """A driver that logs nothing can run it like any other notice."""
 
 
 class CarriesNotices:

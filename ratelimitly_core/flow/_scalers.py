@@ -102,7 +102,7 @@ class PercentileBasedScalingStrategy:
         self._target_p99_ms = _checks.positive("target_p99_ms", target_p99_ms)
         _checks.in_order("target_p95_ms", target_p95_ms, "target_p99_ms", target_p99_ms)
         self.ceiling = _checks.integer("ceiling", ceiling)
-        self._latencies: deque[float] = deque(maxlen=_checks.length("history_size", history_size))
+        self._latencies: deque[float] = deque(maxlen=_checks.integer("history_size", history_size))
 
     def record_latency(self, latency_ms: float) -> None:
         """Add a sample. The strategies in this package call it for every request."""

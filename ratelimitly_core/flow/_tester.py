@@ -40,7 +40,7 @@ class RateLimitingStrategyTester:
         self, make_strategy: Callable[[], BasicRateLimitingStrategy], *, seed: int = 0
     ) -> None:
         self._make_strategy = _checks.function("make_strategy", make_strategy)
-        self._seed = _checks.integer("seed", seed, 0)
+        self._seed = _checks.instance("seed", seed, int)
 
     def run(self, scenario: Scenario | str) -> ScenarioReport:
         """Run a scenario, or the built-in one of that name."""

@@ -12,7 +12,7 @@ class MovingAverage:
     """The mean of the last `window_size` values."""
 
     def __init__(self, window_size: int) -> None:
-        self._values: deque[float] = deque(maxlen=_checks.length("window_size", window_size))
+        self._values: deque[float] = deque(maxlen=_checks.integer("window_size", window_size))
 
     def add_value(self, value: float) -> None:
         self._values.append(_checks.number("value", value))

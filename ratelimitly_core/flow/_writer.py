@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from . import _checks
 from ._buffer import Buffer, BufferedRecord, by_sequence, entries_to_retry, holds_records
-from ._in_flight import wake_time
-from ._interfaces import PollTime, RequestInfo, ResultInfo, checked_strategy
+from ._in_flight import StallWarning, wake_time
+from ._interfaces import PollTime, RequestInfo, ResultInfo
 from ._notices import Notice, collecting, take
 from ._scalers import AIMDScalingStrategy
 from ._windows import CongestionControlRateLimitingStrategy
@@ -93,7 +93,8 @@ class SinkWriterMachine(Generic[T]):
             requests, batch = config.max_in_flight_requests, config.max_batch_size
             scaler = AIMDScalingStrategy(batch * requests)
             strategy = CongestionControlRateLimitingStrategy(requests, batch, scaler)
-        self._strategy = checked_strategy("rate_limiting_strategy", strategy)
+        self._strategy = strategy
+        self._stall = StallWarning(strategy, self._notices)
 
         self._buffer = Buffer()
         self._batches: dict[int, _Batch] = {}  # in the order of their timeouts
@@ -283,7 +284,7 @@ class SinkWriterMachine(Generic[T]):
         return events
 
     def take_notices(self) -> list[Callable[[], object]]:
-        """The calls owed to the strategy's listeners, oldest first."""
+        """The calls owed to the strategy's listeners, as from `StrategyGate.take_notices`."""
         return take(self._notices)
 
     def take_hand_back(self) -> Callable[[], object] | None:
@@ -403,11 +404,15 @@ class SinkWriterMachine(Generic[T]):
         request = self._request(buffer.fitting(limit, self._max_bytes))
         while strategy.should_block(request, now_ms):
             wake_ms = wake_time(strategy, request, len(self._batches), now_ms)
-            if self._batches or not isinstance(wake_ms, PollTime) or request.batch_size == 1:
-                self._wake_ms = wake_ms
-                return 0
-            # No completion is coming and no time is promised, so this size may never be admitted.
-            request = self._request(request.batch_size // 2)
+            if not self._batches and isinstance(wake_ms, PollTime):
+                # No completion is coming and no time is promised, so this size may never do.
+                if request.batch_size > 1:
+                    request = self._request(request.batch_size // 2)
+                    continue
+                self._stall.note_block(now_ms)
+            self._wake_ms = wake_ms
+            return 0
+        self._stall.reset()
         return request.batch_size
 
     def _next_timeout_ms(self) -> float:

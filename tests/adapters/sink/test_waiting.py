@@ -10,6 +10,7 @@ import trio.testing
 from ratelimitly.sink import SinkError
 from ratelimitly.testing import asyncio as virtual_asyncio
 from ratelimitly_core.flow import SinkWriterMachine
+from tests.core.flow.helpers import FourMethods
 
 from .test_async_writer import writer_for
 
@@ -66,6 +67,23 @@ def test_the_work_for_flushes_is_linear(run, monkeypatch):
 
     run(main)
     assert count <= len(looks) < 10 * count
+
+
+def test_a_strategy_that_admits_nothing_is_named_in_the_log_once(run, caplog):
+    class Shut(FourMethods):
+        def should_block(self, request, now_ms):
+            return True
+
+    async def main():
+        async with writer_for(SlowDestination(), rate_limiting_strategy=Shut()) as writer:
+            await writer.write(1)
+            with anyio.fail_after(12):
+                await writer.flush()
+
+    with pytest.raises(TimeoutError):
+        run(main)
+    (line,) = [each for each in caplog.records if "Shut has blocked" in each.message]
+    assert (line.levelname, "have should_block admit one" in line.message) == ("WARNING", True)
 
 
 def test_a_write_that_is_cancelled_as_its_turn_comes_has_not_taken_its_record():

@@ -459,3 +459,33 @@ def test_a_caller_whose_call_has_ended_goes_to_the_back_of_the_line():
     gate.leave("first", "succeeded", now_ms=1)
     gate.wait("fourth", now_ms=1, caller="ada")
     assert gate.calls() == ["third", "fourth", "second"]
+
+
+class TestStall:
+    """A strategy with four methods, which has admitted one call and admits no more."""
+
+    @pytest.fixture
+    def gate(self):
+        gate = StrategyGate(FourMethods(gap_ms=30_000))
+        assert gate.try_enter("a", now_ms=0)
+        return gate
+
+    def warnings(self, gate, call, *times_ms):
+        for now_ms in times_ms:
+            gate.wait(call, now_ms=now_ms)
+        return [notice.text for notice in gate.take_notices()]
+
+    def test_it_is_logged_once_after_ten_seconds_with_nothing_in_flight(self, gate):
+        assert self.warnings(gate, "b", 0, 10_000) == []
+        gate.leave("a", "succeeded", now_ms=10_000)
+        assert self.warnings(gate, "b", 10_000, 19_999) == []
+        (text,) = self.warnings(gate, "b", 20_000, 20_010)
+        assert text.startswith("FourMethods has blocked even a batch of 1 for 10 s")
+
+    def test_the_time_starts_again_when_a_call_gives_up_or_is_admitted(self, gate):
+        gate.leave("a", "succeeded", now_ms=0)
+        assert self.warnings(gate, "b", 0) == []
+        gate.leave("b", "abandoned", now_ms=1)
+        assert self.warnings(gate, "c", 25_000, 30_000) == []
+        gate.leave("c", "succeeded", now_ms=30_000)
+        assert self.warnings(gate, "d", 39_000) == []

@@ -386,6 +386,12 @@ class TestGivingUp:
         bench.run_until(50)
         assert (bench.sent, list(map(len, bench.batches))) == (list(range(10)), sizes)
 
+    @pytest.mark.parametrize(("gap_ms", "warnings"), [(9_990, 0), (10_020, 1), (math.inf, 1)])
+    def test_a_long_block_with_nothing_in_flight_is_logged_once(self, gap_ms, warnings):
+        bench = Bench(instant=True, rate_limiting_strategy=FourMethods(gap_ms)).write(range(50))
+        bench.run_until(35_000)
+        assert (len(bench.machine.take_notices()), bench.machine.error) == (warnings, None)
+
     def test_a_strategy_that_raises_loses_nothing(self):
         strategy = flow.NoOpRateLimitingStrategy()
         strategy.register_completed_request = lambda *_: 1 / 0
