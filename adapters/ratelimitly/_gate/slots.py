@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from ratelimitly_core import HeldBack
 from ratelimitly_core.checks import require_number
@@ -18,10 +18,8 @@ from .._client.runners import run, run_async
 from .._decorating import AsyncBlock, Block, SyncBlock
 from .._lock import LockBusy
 from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, AsyncRuntime
+from .base import BaseGate
 from .shared import Clock
-
-if TYPE_CHECKING:
-    from .gates import BaseGate
 
 _Outcome = Literal["succeeded", "failed", "abandoned"]
 
