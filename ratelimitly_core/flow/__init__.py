@@ -43,8 +43,7 @@ from ._windows import (
 )
 from ._writer import SinkWriterMachine
 from ._writer_inbox import SinkInbox as SinkInbox
-from ._writer_lines import SinkLines as SinkLines
-from ._writer_lines import SinkWaiter as SinkWaiter
+from ._writer_inbox import SinkWaiter as SinkWaiter
 from ._writer_values import AskQuota as AskQuota
 from ._writer_values import (
     AsyncSinkWriterConfiguration,

@@ -25,7 +25,7 @@ from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, SyncRuntime
 from .._runtimes.threads import ThreadRuntime
 from ._coordinator import Coordinator
 from ._quota import Quota, policy_for
-from ._undelivered import attach, is_cancellation, is_marked, mark
+from ._undelivered import is_cancellation, is_marked, mark
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -127,7 +127,7 @@ class BaseWriter(Generic[T]):
             return
         offer = BufferedRecord(record, size, self._runtime.now_ms(), "waiting")
         try:
-            coordinator.lines.join_writes(waiter, offer)
+            coordinator.inbox.joining.append((waiter, offer))
             coordinator.post(do_nothing)  # for the step that follows
             yield from self._wait_in_line(waiter, timeout)
             if offer.state == "invited":
@@ -135,7 +135,7 @@ class BaseWriter(Generic[T]):
         finally:
             if offer.state in ("waiting", "invited"):
                 offer.state = "withdrawn"
-            coordinator.post(partial(coordinator.lines.leave, waiter))
+            coordinator.post(partial(coordinator.inbox.leave, waiter))
         if offer.state == "withdrawn":
             self._check_open()
             raise _timed_out("the buffer stayed full")
@@ -149,11 +149,11 @@ class BaseWriter(Generic[T]):
             raise RuntimeError("a sink writer's own callbacks can't flush it")
         deadline_ms = self._deadline_ms(timeout)
         try:
-            coordinator.post(partial(coordinator.lines.join_flushes, waiter))
+            coordinator.post(partial(coordinator.inbox.join_flushes, waiter))
             yield from self._wait_in_line(waiter, timeout)
         finally:
             if not waiter.is_done:
-                coordinator.post(partial(coordinator.lines.leave, waiter))
+                coordinator.post(partial(coordinator.inbox.leave, waiter))
         if not (waiter.is_served or self._drained):
             self._check_open(writing=False)
             raise _timed_out("records were still undelivered")
@@ -196,7 +196,6 @@ class BaseWriter(Generic[T]):
             f"a sink writer stopped ({reason}); "
             f"undelivered_records(error) has {len(records)} records from it"
         )
-        attach(error, records, message)
         if is_cancellation(error):
             raise self._new_error(message, records) from reason and reason.__cause__
         run_notices([partial(logger.warning, "%s", message)])
@@ -272,7 +271,7 @@ class BaseWriter(Generic[T]):
         yield from self._wait(waiter, self._deadline_ms(timeout))
         if not waiter.is_done:
             # A step that is already due may serve it, so even a timeout of 0 waits for that one.
-            self._coordinator.after_step(partial(self._coordinator.lines.leave, waiter))
+            self._coordinator.after_step(partial(self._coordinator.inbox.leave, waiter))
             yield from self._wait(waiter, self._runtime.now_ms() + _PATIENCE_MS)
 
     def _wait(

@@ -1,8 +1,9 @@
 """The one owner of a writer's state machine.
 
-A writer has no lock. Callers append to the inbox, which is atomic, and the coordinator works
-through it in steps. So an interrupt or a finalizer in a caller can't leave anything half changed.
-An exception that cuts a step short stops the writer, which then hands its records back.
+Like a driver, it works in steps, which one thread takes at a time (see `_lock.py`). Callers only
+append to its inbox, which is atomic. They take no lock, so an interrupt can't leave anything half
+changed, and a signal handler can flush a writer in the middle of a `write`. An exception that cuts
+a step short stops the writer, which then hands its records back.
 
 On threads and gevent, the coordinator has a thread or greenlet of its own, and gives listeners and
 log lines to another one, so that they can't hold it up. On an event loop, whoever posts a command
@@ -26,7 +27,6 @@ from ratelimitly_core.flow import (
     SendBatch,
     SinkError,
     SinkInbox,
-    SinkLines,
     SinkWaiter,
     SinkWriterMachine,
 )
@@ -65,9 +65,8 @@ class Coordinator:
         # Jobs must not inherit the context of whichever caller happened to fill a batch.
         self._context = copy_context()
 
-        self.inbox = SinkInbox(machine)
         # A thread can't be cancelled, and its signal handler mustn't wait behind its invitation.
-        self.lines = SinkLines(machine, self.inbox, invites=not isinstance(runtime, ThreadRuntime))
+        self.inbox = SinkInbox(machine, invites=not isinstance(runtime, ThreadRuntime))
         self.failure: SinkError | None = None  # set once `on_undelivered` has had its turn
         self.hand_back: Callback | None = None  # the call of `on_undelivered` that is under way
         self.has_ended = self.program_is_exiting = False
@@ -113,7 +112,7 @@ class Coordinator:
 
         def command() -> None:
             self.inbox.shut()
-            self.inbox.items.append(partial(self.lines.join_flushes, waiter))
+            self.inbox.items.append(partial(self.inbox.join_flushes, waiter))
 
         self.post(command)
 
@@ -204,7 +203,7 @@ class Coordinator:
             self._act()
         self._notices.extend(machine.take_notices())
         if machine.error is None:
-            self.lines.serve()
+            self.inbox.serve()
         else:
             self._wind_up()
         while self._after_step:
@@ -214,7 +213,7 @@ class Coordinator:
         self.inbox.shut()
         if self.inbox.is_sealed and not self._machine.owes_hand_back:
             self.failure = self._machine.error
-            self.lines.dismiss()
+            self.inbox.dismiss()
             if self._is_closed and not self.owes_notices:
                 self.has_ended = True  # the step still takes whatever was posted before this
 

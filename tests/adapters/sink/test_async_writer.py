@@ -10,7 +10,7 @@ import pytest
 import trio
 import trio.testing
 
-from ratelimitly.sink import AsyncSinkWriter, RetryLater, SinkError
+from ratelimitly.sink import AsyncSinkWriter, RetryLater, SinkError, undelivered_records
 from tests.core.flow.helpers import configuration
 
 pytestmark = pytest.mark.anyio
@@ -146,7 +146,7 @@ async def test_the_bodys_exception_is_not_wrapped_and_carries_the_records():
         async with writer_for(Destination(is_open=False)) as writer:
             await write_all(writer, range(15))
             raise ZeroDivisionError
-    assert caught.value.undelivered_records == list(range(15))
+    assert undelivered_records(caught.value) == list(range(15))
 
 
 async def test_an_error_inside_a_task_group_is_retried():

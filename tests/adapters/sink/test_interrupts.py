@@ -10,7 +10,7 @@ from itertools import count
 
 import pytest
 
-from ratelimitly.sink import SinkError, SinkWriter
+from ratelimitly.sink import SinkError, SinkWriter, undelivered_records
 from ratelimitly_core.flow import NoOpRateLimitingStrategy
 from tests.core.flow.helpers import configuration
 
@@ -89,7 +89,7 @@ def test_an_interrupt_in_the_writers_own_greenlet_reaches_the_caller_with_the_re
         SinkWriter(list, config, runtime="gevent") as writer,
     ):
         writer.write("a")
-    assert caught.value.undelivered_records == ["a"]
+    assert undelivered_records(caught.value) == ["a"]
 
 
 @pytest.mark.parametrize("error", [None, KeyError()])

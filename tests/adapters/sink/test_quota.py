@@ -9,7 +9,7 @@ import trio
 from ratelimitly import ClientClosed, Limit
 from ratelimitly import asyncio as on_asyncio
 from ratelimitly.blocking import Client
-from ratelimitly.sink import AsyncSinkWriter, Quota, SinkError, SinkWriter
+from ratelimitly.sink import AsyncSinkWriter, Quota, SinkError, SinkWriter, undelivered_records
 from ratelimitly_core.testing import Crash
 from tests.adapters.virtual import in_virtual_time, trio_client
 from tests.core.flow.helpers import configuration
@@ -117,7 +117,7 @@ def test_on_redis_a_writer_gets_only_what_another_client_has_left(runtime, redis
         is_async = runtime in ("asyncio", "trio")
         anyio.run(write_async, backend=runtime) if is_async else write_blocking()
     assert batches == [list(range(10)), list(range(10, 14))]
-    assert caught.value.undelivered_records == list(range(14, 30))
+    assert undelivered_records(caught.value) == list(range(14, 30))
 
 
 def test_on_redis_a_writer_waits_for_a_server_that_is_not_up_yet():

@@ -16,7 +16,7 @@ import pytest
 import requests
 import urllib3
 
-from ratelimitly.sink import SinkError, SinkWriter
+from ratelimitly.sink import SinkError, SinkWriter, undelivered_records
 from ratelimitly_core.flow import NoOpRateLimitingStrategy
 from tests.core.flow.helpers import configuration
 
@@ -126,7 +126,7 @@ def test_writes_that_wait_are_served_in_order(runtime):
 
     def write_in_turn(number):
         # There is no public sign that a call has joined the line.
-        while len(writer._coordinator.lines._writes) < number:
+        while len(writer._coordinator.inbox._writes) < number:
             runtime.sleep(0.001)
         called.append(number)
         runtime.gate.set() if number == 15 else writer.write(number)
@@ -179,7 +179,7 @@ def test_an_interrupt_carries_the_records(runtime):
     with pytest.raises(KeyboardInterrupt) as caught, runtime.writer(runtime.hang) as writer:
         write_all(writer, range(15))
         raise KeyboardInterrupt
-    assert caught.value.undelivered_records == list(range(15))
+    assert undelivered_records(caught.value) == list(range(15))
 
 
 def test_the_callback_gets_what_keeps_failing_and_may_wait(runtime):
@@ -264,9 +264,9 @@ def test_records_that_another_writers_error_cannot_carry_are_pointed_out(runtime
         outer.restore([1, 2])
         inner.write(3)
     assert (caught.value.undelivered_records, outer.snapshot()) == ([3], [1, 2])
-    (note,) = caught.value.__notes__
-    assert "undelivered_records(error) has 2 records" in note
-    assert caplog.messages == [note]
+    assert sorted(undelivered_records(caught.value)) == [1, 2, 3]
+    (line,) = caplog.messages
+    assert "undelivered_records(error) has 2 records" in line
 
 
 def test_closing_releases_a_waiting_writer(runtime):
