@@ -53,7 +53,7 @@ class MultiTierRateLimitingStrategy:
     def __init__(self, *strategies: BasicRateLimitingStrategy) -> None:
         tiers = [checked_strategy("each of strategies", strategy) for strategy in strategies]
         self._tiers = tiers or [NoOpRateLimitingStrategy()]
-        parts = [id(part) for part in innermost(self)]
+        parts = [id(part) for part in parts_of(self)]
         if len(set(parts)) < len(parts):
             raise ValueError(
                 "strategies holds one instance twice, which would count each request twice: "
@@ -137,25 +137,21 @@ class MetricsEnabledRateLimitingStrategy:
         notify(about, lambda: self._metrics.set_gauge("current_batch_size", size))
 
 
-def innermost(strategy: BasicRateLimitingStrategy) -> Iterator[BasicRateLimitingStrategy]:
-    """The strategies that do the deciding, at any depth of tiers and wrappers."""
+def parts_of(strategy: BasicRateLimitingStrategy) -> Iterator[BasicRateLimitingStrategy]:
+    """A strategy and all those inside it, at any depth of tiers and wrappers."""
+    yield strategy
     if isinstance(strategy, MultiTierRateLimitingStrategy):
         for tier in strategy._tiers:
-            yield from innermost(tier)
+            yield from parts_of(tier)
     elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
-        yield from innermost(strategy._delegate)
-    else:
-        yield strategy
+        yield from parts_of(strategy._delegate)
 
 
 def end_wait(strategy: BasicRateLimitingStrategy) -> None:
     """The blocked request has given up, so the next one that is blocked counts in the metrics."""
-    if isinstance(strategy, MultiTierRateLimitingStrategy):
-        for tier in strategy._tiers:
-            end_wait(tier)
-    elif isinstance(strategy, MetricsEnabledRateLimitingStrategy):
-        strategy._wait_is_counted = False
-        end_wait(strategy._delegate)
+    for part in parts_of(strategy):
+        if isinstance(part, MetricsEnabledRateLimitingStrategy):
+            part._wait_is_counted = False
 
 
 _ENVIRONMENTS: dict[str, Callable[[], RateLimitingStrategy]] = {

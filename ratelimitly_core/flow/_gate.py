@@ -20,7 +20,7 @@ from ..checks import require_int, require_number
 from ..errors import HeldBack
 from . import _checks
 from ._breaker import CircuitBreakerRateLimitingStrategy
-from ._composition import end_wait, innermost
+from ._composition import end_wait, parts_of
 from ._in_flight import NotInFlight, StallWarning, wake_time
 from ._interfaces import (
     BasicRateLimitingStrategy,
@@ -225,7 +225,7 @@ class StrategyGate:
         if self.is_held(now_ms=now_ms):
             return f"a Retry-After holds it for {(self._held_until_ms - now_ms) / 1000:.3g} s more"
         why = "its strategy blocks"
-        for part in innermost(self._strategy):
+        for part in parts_of(self._strategy):
             if isinstance(part, CircuitBreakerRateLimitingStrategy) and part.should_block(
                 self._request, now_ms
             ):

@@ -10,7 +10,7 @@ from functools import partial
 from random import Random
 
 from . import _checks
-from ._composition import innermost
+from ._composition import parts_of
 from ._destination import ModelResponse, destination_for
 from ._in_flight import wake_time
 from ._interfaces import (
@@ -249,7 +249,7 @@ class _ScenarioRun:
         if not writer.strategy.get_max_batch_size(self._clock.now_ms):
             return 0
         cap = self._scenario.max_batch_size * self._scenario.max_in_flight_requests
-        return min(cap, *(getattr(part, "limit", cap) for part in innermost(writer.strategy)))
+        return min(cap, *(getattr(part, "limit", cap) for part in parts_of(writer.strategy)))
 
     def _delay_percentiles(self) -> list[float]:
         delays = sorted(self._delays)
