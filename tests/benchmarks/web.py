@@ -17,6 +17,8 @@ from tests.benchmarks.clients import print_ratio, start_case, take_turns
 RIVALS = [
     ("fastapi", "slowapi", "integration", 1, ""),
     ("fastapi", "slowapi", "integration", 64, ""),
+    # Above, only our requests ever suspend, so the others still run one at a time.
+    ("fastapi", "slowapi", "integration", 64, "awaiting"),
     ("flask", "flask_limiter", "integration", 1, "headers"),
     ("rest_framework", "own_throttle", "our_throttle", 1, ""),
 ]
@@ -34,7 +36,7 @@ MORE_RIVALS = [
 def cases_of(row, store):
     framework, theirs, ours, callers, feature = row
     return (
-        (framework, callers, "", "redis"),
+        (framework, callers, feature, "redis"),
         (f"{framework}+{theirs}", callers, feature, "redis"),
         (f"{framework}+{ours}", callers, feature, store),
     )

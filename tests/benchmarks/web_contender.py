@@ -4,6 +4,7 @@ Its name is FRAMEWORK or FRAMEWORK+LIMITER. Each limiter holds one route to a ra
 With LISTENER in the environment, uvicorn serves it on that socket instead.
 """
 
+import asyncio
 import io
 import os
 import socket
@@ -15,6 +16,7 @@ ADDRESSES = [f"10.0.{number >> 8}.{number & 255}" for number in range(contender.
 RATE = f"{contender.RATE}/second"
 REDIS = f"redis://127.0.0.1:{os.environ.get('REDIS_PORT')}"
 HAS_HEADERS = os.environ.get("WITH") == "headers"
+VIEW_AWAITS = os.environ.get("WITH") == "awaiting"
 framework, _, limiter_name = contender.name.partition("+")
 urlpatterns = []
 
@@ -65,6 +67,8 @@ def make_fastapi():
         pass
 
     async def view(request: Request):
+        if VIEW_AWAITS:
+            await asyncio.sleep(0)
         return "ok"
 
     app, dependencies = FastAPI(), []

@@ -51,7 +51,44 @@ class Flag:
         self.is_set = True
 
 
-class Runtime(ABC):
+class LoopPrimitives(ABC):
+    """What every kind of runtime has."""
+
+    @abstractmethod
+    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
+        """Call `on_readable()` on the loop whenever `sock` is readable. The client reads it."""
+
+    @abstractmethod
+    def unwatch(self, sock: socket.socket) -> None:
+        """Stop watching `sock`, if it is watched. It is about to be closed."""
+
+    @abstractmethod
+    def set_timer(self, at_ms: float, on_due: Callback) -> None:
+        """Call `on_due()` when `now_ms()` reaches `at_ms`, in place of any earlier timer.
+
+        Infinity only clears the timer. The time may have passed already.
+        """
+
+    @abstractmethod
+    def call_soon(self, callback: Callback) -> None:
+        """From any thread: wake the loop to run `callback()`. Do nothing if the loop has ended."""
+
+    def now_ms(self) -> float:
+        """A monotonic clock. Override it if the loop has its own."""
+        return monotonic() * 1000.0
+
+    def is_current(self) -> bool:
+        """Whether the caller is on this loop: by default, on the thread of the first call."""
+        thread = threading.get_ident()
+        first: int = vars(self).setdefault("_first_thread", thread)
+        return thread == first
+
+    def is_running(self) -> bool:
+        """Whether this loop can still run callbacks. A client moves only from one that can't."""
+        return True
+
+
+class Runtime(LoopPrimitives):
     """One client's, gate's or writer's hold on one event loop. It is made on that loop.
 
     The abstract methods are all that most loops need. Subclass `SyncRuntime` or `AsyncRuntime`.
@@ -67,41 +104,8 @@ class Runtime(ABC):
     """The error for a call from elsewhere while this loop is running."""
 
     @abstractmethod
-    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
-        """Call `on_readable()` on the loop whenever `sock` is readable."""
-
-    @abstractmethod
-    def unwatch(self, sock: socket.socket) -> None:
-        """Stop watching `sock`, if it is watched. It is about to be closed."""
-
-    @abstractmethod
-    def set_timer(self, at_ms: float, on_due: Callback) -> None:
-        """Call `on_due()` when `now_ms()` reaches `at_ms`, in place of any earlier timer.
-
-        Infinity only clears the timer. The time may have passed already.
-        """
-
-    @abstractmethod
-    def call_soon(self, callback: Callback) -> None:
-        """From any thread: run `callback` on the loop. Do nothing if the loop has ended."""
-
-    @abstractmethod
     def new_signal(self) -> Signal:
         """A new event for `wait`. Its `set` must not run the waiter before it returns."""
-
-    def now_ms(self) -> float:
-        """A monotonic clock."""
-        return monotonic() * 1000.0
-
-    def is_current(self) -> bool:
-        """Whether the caller is on this loop. If it isn't, the client moves or refuses."""
-        thread = threading.get_ident()
-        first: int = vars(self).setdefault("_first_thread", thread)  # it is first asked on the loop
-        return thread == first
-
-    def is_running(self) -> bool:
-        """Whether this loop can still run callbacks. The client moves only from one that can't."""
-        return True
 
     def current_caller(self) -> Hashable | None:
         """The thread, greenlet or task that is running. It tells a nested call from another's."""
@@ -126,14 +130,14 @@ class Runtime(ABC):
         """Write a warning."""
         logger.warning("%s", line)
 
-    def protect(self, function: Callable[..., Any]) -> None:  # noqa: B027 - optional
+    def protect(self, function: Callable[..., Any]) -> None:
         """Keep Ctrl-C out of `function`, if the loop has a way to."""
 
     def after_fork(self) -> bool:
         """In a forked child: whether the loop runs on there, with a poller of its own."""
         return False
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """Its user has let go of the loop. No socket is watched, and the timer is clear."""
 
 

@@ -1,65 +1,28 @@
 """Loops that have only callbacks, and the `AsyncRuntime` that the stores see in their place."""
 
 import socket
-import threading
-from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
 from collections.abc import Generator
 from functools import cached_property
 from itertools import count
 from math import inf
-from time import monotonic
 from typing import Self
 
-from .base import LONGEST_WAIT_SECONDS, AsyncRuntime, Callback
+from .base import LONGEST_WAIT_SECONDS, AsyncRuntime, Callback, LoopPrimitives
 
 # The time, a serial number that keeps equal times in order, and the callback.
 _Timer = tuple[float, int, Callback]
 
 
-class CallbackRuntime(ABC):
+class CallbackRuntime(LoopPrimitives):
     """An event loop without coroutines, as a `BaseCallbackClient` needs it.
 
     Write the four abstract methods. All but `call_soon` are called on the loop, and none may call
     its callback before it returns. Any number of clients may share one runtime.
+
+    `unwatch` is called only for a socket that is watched. A timer is at most an hour away, and one
+    that fires early is set again.
     """
-
-    @abstractmethod
-    def watch(self, sock: socket.socket, on_readable: Callback) -> None:
-        """Call `on_readable()` on the loop whenever `sock` is readable. The client reads it."""
-
-    @abstractmethod
-    def unwatch(self, sock: socket.socket) -> None:
-        """Stop watching `sock`, which is watched. It is about to be closed."""
-
-    @abstractmethod
-    def set_timer(self, at_ms: float, on_due: Callback) -> None:
-        """Call `on_due()` when `now_ms()` reaches `at_ms`, in place of any earlier timer.
-
-        Infinity only clears the timer. Any other time is at most an hour away, and may have
-        passed already. A timer that fires early is set again.
-        """
-
-    @abstractmethod
-    def call_soon(self, callback: Callback) -> None:
-        """From any thread: wake the loop and have it run `callback()`.
-
-        Do nothing if the loop has ended.
-        """
-
-    def now_ms(self) -> float:
-        """A monotonic clock. Override it if the loop has its own."""
-        return monotonic() * 1000.0
-
-    def is_current(self) -> bool:
-        """Whether the caller is on this loop: by default, on the thread of the first call."""
-        thread = threading.get_ident()
-        first: int = vars(self).setdefault("_first_thread", thread)
-        return thread == first
-
-    def is_running(self) -> bool:
-        """Whether this loop can still run callbacks. A client moves only from one that can't."""
-        return True
 
     @cached_property
     def _shared_timers(self) -> "_SharedTimer":

@@ -24,20 +24,16 @@ _native_socket: type[socket.socket] = get_original("socket", "socket")
 _native_thread = get_original("_thread", "get_ident")
 
 
-class _HubSignal:
-    __slots__ = ("loop", "thread", "waiter")
-
-    def __init__(self, hub: Any) -> None:
-        self.thread = _native_thread()
-        self.loop = hub.loop
-        self.waiter: gevent.hub.Waiter[None] = gevent.hub.Waiter(hub)
+class _HubSignal(gevent.hub.Waiter):  # type: ignore[type-arg]
+    __slots__ = ()
 
     def set(self) -> None:
         # Through the hub, so that no caller's code runs in the middle of a step.
-        if _native_thread() == self.thread:
-            self.loop.run_callback(self.waiter.switch, None)
+        hub: Any = self.hub
+        if _native_thread() == hub.thread_ident:
+            hub.loop.run_callback(self.switch, None)
         else:
-            self.loop.run_callback_threadsafe(self.waiter.switch, None)
+            hub.loop.run_callback_threadsafe(self.switch, None)
 
 
 class _NativeIO(SyncRuntime):
@@ -125,16 +121,17 @@ class GeventRuntime(_NativeIO):
             self._loop.run_callback_threadsafe(self._in_hub, callback)
 
     def new_signal(self) -> _HubSignal:
-        return _HubSignal(gevent.get_hub())
+        return _HubSignal()
 
     def wait(self, signal: _HubSignal, seconds: float | None) -> None:
         if seconds is None:
-            signal.waiter.get()
+            signal.get()
         else:
-            with signal.loop.timer(seconds) as timer:
-                timer.start(signal.waiter.switch, None, update=True)
+            hub: Any = signal.hub
+            with hub.loop.timer(seconds) as timer:
+                timer.start(signal.switch, None, update=True)
                 try:
-                    signal.waiter.get()
+                    signal.get()
                 finally:
                     timer.stop()
         if self._log_lines:
@@ -179,7 +176,7 @@ class GeventRuntime(_NativeIO):
     def is_current(self) -> bool:
         thread = _native_thread()  # asked first, as `get_hub` makes a hub where there is none
         # The collector can run a finalizer on one of our lookup threads, which must get its answer.
-        return is_hub_thread(thread) or (thread == self._thread and gevent.get_hub() is self._hub)
+        return (thread == self._thread and gevent.get_hub() is self._hub) or is_hub_thread(thread)
 
     def is_running(self) -> bool:
         return self._hub.loop is not None and not self._hub.dead
@@ -188,7 +185,9 @@ class GeventRuntime(_NativeIO):
         return gevent.getcurrent()
 
     def can_wait(self) -> bool:
-        return gevent.getcurrent() is not self._hub and not is_hub_thread(_native_thread())
+        if (thread := _native_thread()) == self._thread:
+            return gevent.getcurrent() is not self._hub
+        return not is_hub_thread(thread)
 
     def new_spare(self) -> SyncRuntime:
         return _SpareRuntime()

@@ -18,7 +18,10 @@ from ..._lock import STATE_LOCK
 from ..base import FORGIVEN
 from .calls import DriverCall
 from .driver import Driver
-from .links import Link
+from .links import LoopLink
+from .pool import Pool
+
+Link = LoopLink[Any] | Pool
 
 
 class _Payment:

@@ -106,7 +106,7 @@ class Driver(Generic[_Runtime]):
             self._cancel(call.handle)
 
     def set_alarm(self, at_ms: float, on_due: Callable[[], object]) -> None:
-        """DriverCall `on_due()` then, outside any step. It shares the runtime's one timer."""
+        """Call `on_due()` then, outside any step. It shares the runtime's one timer."""
         if not self.released:
             self._on_alarm = on_due
             self.alarm_ms = at_ms

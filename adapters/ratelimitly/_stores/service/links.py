@@ -1,6 +1,5 @@
 """How the service store reaches a driver. One event loop has one, and threads have `pool.py`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -18,86 +17,53 @@ _Runtime = TypeVar("_Runtime", bound=Runtime)
 DriverJob = Callable[[Driver[Any]], object]
 
 
-class Link(ABC):
-    @abstractmethod
-    def call(self, start: Start) -> Any:
-        """Start a call and wait for its `Complete`. Any exception meanwhile cancels it."""
+class LoopLink(Generic[_Runtime]):
+    """One driver serves all the callers of one event loop. `Pool` has the same methods."""
 
-    @abstractmethod
-    def post(self, start: Start) -> None:
-        """Start a call that nobody waits for."""
-
-    @abstractmethod
-    def in_background(self, job: DriverJob) -> bool:
-        """From any thread: have `job` use a driver soon. Returns whether that is possible."""
-
-    @abstractmethod
-    def is_nested(self) -> bool:
-        """Whether the caller has interrupted the driver that `in_background` uses."""
-
-    @abstractmethod
-    def warn(self, topic: object, message: str) -> None: ...
-
-    @abstractmethod
-    def statistics(self) -> Statistics: ...
-
-    @abstractmethod
-    def drain(self) -> Any:
-        """Refuse new calls, and wait for the others to end."""
-
-    @abstractmethod
-    def abort(self, *, later: bool) -> None: ...
-
-    @abstractmethod
-    def let_go(self) -> None:
-        """Leave the engine to a link on another loop, or raise `RuntimeError` if it is in use."""
-
-    @abstractmethod
-    def let_go_after_fork(self) -> None: ...
-
-
-class _LoopLink(Link, Generic[_Runtime]):
-    """One driver serves all the callers of one event loop."""
+    call: Callable[[Start], Any]
+    """Start a call and wait for its `Complete`. Any exception meanwhile cancels it."""
 
     def __init__(self, settings: Settings, engine: Engine, runtime: _Runtime) -> None:
         self._settings = settings
         self._runtime = runtime
         self._driver = Driver(settings, engine, runtime)
         self._detours = Totals()
+        self.warn = self._driver.warn
+        self.let_go_after_fork = self._driver.let_go_after_fork
+        runtime.protect(self.call)
 
     def post(self, start: Start) -> None:
+        """Start a call that nobody waits for."""
         self._driver.begin(DriverCall(start))
 
     def in_background(self, job: DriverJob) -> bool:
+        """From any thread: have `job` use a driver soon. Returns whether that is possible."""
         self._runtime.call_soon(partial(job, self._driver))
         return True
 
     def is_nested(self) -> bool:
+        """Whether the caller has interrupted the driver that `in_background` uses."""
         return self._driver.in_step
-
-    def warn(self, topic: object, message: str) -> None:
-        self._driver.warn(topic, message)
 
     def statistics(self) -> Statistics:
         return self._detours.plus(self._driver.engine.statistics())
 
     def drain(self) -> Any:
+        """Refuse new calls, and wait for the others to end."""
         return None if self.is_nested() else self.call(close_gracefully)
 
     def abort(self, *, later: bool) -> None:
         self._driver.abort()
 
     def let_go(self) -> None:
+        """Leave the engine to a link on another loop, or raise `RuntimeError` if it is in use."""
         if not self._driver.released:
             if self._runtime.is_running():
                 raise RuntimeError(self._runtime.busy_message)
             self._driver.let_go()
 
-    def let_go_after_fork(self) -> None:
-        self._driver.let_go_after_fork()
 
-
-class SyncLoopLink(_LoopLink[SyncRuntime]):
+class SyncLoopLink(LoopLink[SyncRuntime]):
     def call(self, start: Start) -> Complete:
         if self.is_nested():
             endpoints = None if self._driver.released else self._driver.engine.endpoints
@@ -115,11 +81,7 @@ class SyncLoopLink(_LoopLink[SyncRuntime]):
         return self._driver.in_step or not self._runtime.can_wait()
 
 
-class AsyncLink(_LoopLink[AsyncRuntime]):
-    def __init__(self, settings: Settings, engine: Engine, runtime: AsyncRuntime) -> None:
-        super().__init__(settings, engine, runtime)
-        runtime.protect(self.call)
-
+class AsyncLink(LoopLink[AsyncRuntime]):
     async def call(self, start: Start) -> Complete:
         runtime = self._runtime
         if (pending := runtime.before_call()) is not None:

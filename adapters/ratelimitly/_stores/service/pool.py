@@ -39,7 +39,7 @@ from ..settings import Settings
 from .background import BackgroundThread, NoThread
 from .calls import DriverCall, Report, Start, close_gracefully, new_engine
 from .driver import Driver
-from .links import DriverJob, Link, call_aside
+from .links import DriverJob, call_aside
 from .lookups import Found, Lookups, tell_engine
 from .sockets import Ports
 from .totals import Totals
@@ -103,7 +103,7 @@ def _wait_for(call: DriverCall, runtime: PollingRuntime, has_company: bool) -> C
     return call.outcome
 
 
-class Pool(Link):
+class Pool:
     def __init__(self, settings: Settings, engine: Engine, waiting: Collection[object]) -> None:
         options = settings.engine_options
         self._settings = settings

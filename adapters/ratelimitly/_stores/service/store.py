@@ -1,6 +1,6 @@
 """The service as a store. Its replies carry no reset time, and it can give no token back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any, Self
@@ -18,8 +18,8 @@ from ..._runtimes.threads import ThreadRuntime
 from ..base import Store
 from ..settings import Settings
 from .calls import Report, Start, new_engine, warm_up
-from .debts import DebtPayer
-from .links import AsyncLink, Link, SyncLoopLink
+from .debts import DebtPayer, Link
+from .links import AsyncLink, SyncLoopLink
 from .pool import Pool
 
 _LONGEST_LAST_PAYMENT_SECONDS = 5.0
@@ -41,7 +41,8 @@ class ServiceStore(Store):
         else:
             link_class = AsyncLink if isinstance(runtime, AsyncRuntime) else SyncLoopLink
             self._link = link_class(settings, self.engine, runtime)
-        self.take_official = self._link.call
+        self._ask: Callable[[Start], Any] = self._link.call
+        self.take_official = self._ask
         self._payer = DebtPayer(self.queue, self._link, self.grants, self.now_ms)
         if previous and (owed := previous._payer.take_all()):
             self.owe(owed)
@@ -55,11 +56,11 @@ class ServiceStore(Store):
 
     def take(self, query: Query) -> Decision:
         asked_ms = self.now_ms()
-        return self._read(self._link.call(query), query, asked_ms)
+        return self._read(self._ask(query), query, asked_ms)
 
     async def take_async(self, query: Query) -> Decision:
         asked_ms = self.now_ms()
-        return self._read(await self._link.call(query), query, asked_ms)
+        return self._read(await self._ask(query), query, asked_ms)
 
     def _read(self, outcome: Complete, query: Query, asked_ms: float) -> Decision:
         if (result := outcome.result) is None:
@@ -126,7 +127,7 @@ class ServiceStore(Store):
         yield from self._call(warm_up)
 
     def _call(self, start: Start) -> Steps[Complete]:
-        outcome: Complete = yield partial(self._link.call, start)
+        outcome: Complete = yield partial(self._ask, start)
         if outcome.status:
             raise outcome.error()
         return outcome
