@@ -33,7 +33,7 @@ class Request:
     __slots__ = ("_is_wsgi", "native", "raw")
 
     def __init__(self, raw: Mapping[str, Any], native: Any = None) -> None:
-        self.raw: Any = require_raw(raw)
+        self.raw: Any = require_raw(raw) if native is None else raw
         self.native = native
         self._is_wsgi = "REQUEST_METHOD" in raw
 

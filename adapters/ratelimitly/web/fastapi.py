@@ -70,7 +70,8 @@ class _FastApiApplication:
     def __init__(self, **settings: Any) -> None:
         self.judge, self.naming = set_up(AsyncJudge, ("request",), **settings)
         self.routes: dict[int, list[ServedRoute]] = {}  # by the id of the route in the scope
-        self.plans: dict[tuple[ServedRoute, str], _Plan] = {}
+        # By that id too, or by a `ServedRoute`'s if there are several, and by the method.
+        self.plans: dict[tuple[int, str], _Plan] = {}
 
 
 class _FastApiRequest(ResponseWatch):
@@ -268,20 +269,23 @@ class Limiter(BaseLimiter[AsyncJudge]):
 
     def _plan_for(self, application: _FastApiApplication, scope: Any) -> _Plan:
         declared, method = scope.get("route"), scope.get("method", "GET")
-        if (routes := application.routes.get(id(declared))) is None:
-            if not hasattr(declared, "dependant"):  # the files of `app.frontend` have no route
-                mount = "" if scope.get("path_params") else mount_path_of(scope)
-                return _Plan(f"GET {mount}/{{path}}", BucketKinds(application.naming), {})
-            routes = application.routes[id(declared)] = routes_for(scope)
-        route = routes[-1]
-        if len(routes) > 1:
-            route = next((each for each in routes if each.is_hit_by(scope)), route)
         overrides = getattr(scope["app"], "dependency_overrides", None)
-        if overrides or (plan := application.plans.get((route, method))) is None:
+        if not overrides and (plan := application.plans.get((id(declared), method))):
+            return plan
+        if not hasattr(declared, "dependant"):  # the files of `app.frontend` have no route
+            mount = "" if scope.get("path_params") else mount_path_of(scope)
+            return _Plan(f"GET {mount}/{{path}}", BucketKinds(application.naming), {})
+        if (routes := application.routes.get(id(declared))) is None:
+            routes = application.routes[id(declared)] = routes_for(scope)
+        route, name = routes[0], id(declared)
+        if len(routes) > 1:
+            route = next((each for each in routes if each.is_hit_by(scope)), routes[-1])
+            name = id(route)
+        if overrides or (plan := application.plans.get((name, method))) is None:
             groups = self._groups_of(route, method, overrides or {})
             plan = _Plan(route.name, route.kinds(self, application.naming), groups)
             if not overrides:
-                application.plans[route, method] = plan
+                application.plans[name, method] = plan
         return plan
 
     def _groups_of(self, route: ServedRoute, method: str, overrides: Any) -> Groups:

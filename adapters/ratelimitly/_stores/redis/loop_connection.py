@@ -6,6 +6,7 @@ short cut for decisions: the thread serves the first calls, and whatever this co
 
 import socket
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
@@ -14,7 +15,7 @@ import hiredis
 import redis
 from redis.connection import DefaultParser
 
-from ..._runtimes.base import AsyncRuntime, Callback
+from ..._runtimes.base import AsyncRuntime
 from .location import Location
 from .server import (
     CLOCK_SLACK_SECONDS,
@@ -38,12 +39,16 @@ class LoopConnection:
     """Replies come in the order of `_sent`. If anything cuts a step short, the socket is closed."""
 
     def __init__(
-        self, location: Location, server: RedisNode, runtime: AsyncRuntime, after_replies: Callback
+        self,
+        location: Location,
+        server: RedisNode,
+        runtime: AsyncRuntime,
+        on_reply: Callable[[Exchange, object], None],
     ) -> None:
         self._location = location
         self._server = server
         self._runtime = runtime
-        self._after_replies = after_replies
+        self._on_reply = on_reply
         self._socket: socket.socket | None = None
         self._opened: socket.socket | None = None  # by a worker, for the next call to take up
         self._sent: deque[Exchange] = deque()
@@ -86,10 +91,8 @@ class LoopConnection:
         if error and self._sent:
             self._server.note_failure(error, self._heard_at)
         while self._sent:
-            exchange = self._sent.popleft()
-            exchange.receive(self._server.no_reply(error or redis.ConnectionError("we hung up")))
-            exchange.hand_over()
-        self._after_replies()
+            cause = error or redis.ConnectionError("the client closed the connection")
+            self._on_reply(self._sent.popleft(), self._server.no_reply(cause))
 
     def close(self) -> None:
         self._is_closed = True
@@ -132,9 +135,7 @@ class LoopConnection:
                 if not self._sent:
                     raise redis.ConnectionError("the server sent a reply to no command")
                 is_demoted |= type(reply) is redis.ReadOnlyError
-                exchange = self._sent.popleft()
-                exchange.receive(reply)
-                exchange.hand_over()
+                self._on_reply(self._sent.popleft(), reply)
         except BaseException as error:
             self._note(error)
             return
@@ -142,7 +143,6 @@ class LoopConnection:
             self.drop()
         elif self._unwritten:
             self._write()
-        self._after_replies()
 
     def _note(self, error: BaseException) -> None:
         if not (isinstance(error, redis.RedisError) or getattr(error, "errno", None)):

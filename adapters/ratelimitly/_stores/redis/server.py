@@ -88,6 +88,24 @@ class Exchange:
         self.on_end(self)
 
 
+class ScriptCall(Exchange):
+    """One call of the script. Most are answered at once, so the plan starts only if this isn't."""
+
+    _has_plan_begun = False
+
+    def __init__(self, server: "RedisNode", command: Command, plan: Conversation[bytes]) -> None:
+        self.server, self.commands, self._plan = server, [command], plan
+
+    def receive(self, reply: object) -> None:
+        if type(reply) is bytes:
+            self.result, self.server = reply, None
+            return
+        if not self._has_plan_begun:
+            self._has_plan_begun = True
+            next(self._plan)  # which asks for the command that has been sent
+        super().receive(reply)
+
+
 class RedisNode:
     def __init__(self, location: Location, address: Address | None, threads: Threads) -> None:
         self.address = address

@@ -31,7 +31,7 @@ from ..settings import Settings
 from .location import Location
 from .loop_connection import LoopConnection, can_serve
 from .routing import Router
-from .server import Exchange
+from .server import Exchange, ScriptCall
 from .waiting import Waiters
 
 _Result = TypeVar("_Result")
@@ -59,7 +59,7 @@ class RedisStore(Store):
         self._loop_connection = None
         if isinstance(runtime, AsyncRuntime) and runtime.batches_calls and can_serve(location):
             self._loop_connection = LoopConnection(
-                location, self._router.first, runtime, self._waiters.wake_ended
+                location, self._router.first, runtime, self._waiters.resume
             )
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
         self._counts: Counts = previous._counts if previous else Counts()
@@ -108,10 +108,12 @@ class RedisStore(Store):
         self, operation: bytes, parts: Parts, timeout_ms: float | None, reply: object
     ) -> Exchange:
         """`reply` is what a first try got, if the caller has made one itself."""
+        router = self._router
         if self.queue.closed:
             exchange = Exchange(_refuse(may_have_charged=reply is not None))
-        elif self._router.server_for(parts):
-            exchange = Exchange(self._router.run_script(operation, parts))
+        elif server := router.server_for(parts):
+            command = router.command(operation, parts)
+            exchange = ScriptCall(server, command, router.run_script(operation, parts))
             if reply is not None:
                 exchange.receive(reply)
         else:

@@ -93,11 +93,20 @@ class Waiters:
 
     def after_batch(self) -> None:
         if self._ended:
-            self._runtime.call_soon(self.wake_ended)
+            self._runtime.call_soon(self._wake_ended)
 
     # On the loop
 
-    def wake_ended(self) -> None:
+    def resume(self, exchange: Exchange, reply: object) -> None:
+        """The loop has read a reply itself. The threads do whatever is left."""
+        exchange.receive(reply)
+        if exchange.server is None:
+            self._wake(exchange)
+        else:
+            exchange.hand_over()
+            self.after_batch()
+
+    def _wake_ended(self) -> None:
         while self._ended:
             self._wake(self._ended[0])
             self._ended.popleft()
