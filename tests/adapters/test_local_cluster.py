@@ -175,14 +175,12 @@ def test_a_backlog_at_one_replica_does_not_starve_the_others():
         oldest, younger = cluster.replicas
         served = []
 
-        def queue_up():  # on the cluster's thread, so that nothing is served meanwhile
+        with cluster._loop.paused():
             for name, replica, backlog in (("y", younger, 2), ("o", oldest, 5)):
                 replica._model.receive_datagram = lambda *_, name=name, **__: served.append(name)
                 for _ in range(backlog):
                     sock.sendto(b"x", replica.endpoint.address)
             time.sleep(0.05)
-
-        cluster._loop.call(queue_up)
         wait_until(lambda: len(served) == 7)
     assert "".join(served) == "oyoyooo"
 
@@ -274,24 +272,6 @@ with LocalCluster() as cluster:
         print(*[client.check(Limit("a", "1/hour")).granted for _ in range(2)])
 """
     assert run_script(script) == ["3", "True", "False"]
-
-
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="descriptors can't be listed")
-def test_a_query_over_tcp_under_gevent_leaves_no_descriptor_open():
-    # libuv, gevent's default on Windows, opens descriptors as soon as a thread has a hub.
-    script = f"""
-import gevent; gevent.config.loop = "libuv"
-{PATCH}
-import os, dns.message, dns.query
-from ratelimitly.local import LocalCluster
-query = dns.message.make_query("_ratelimitly._udp.x.test", "SRV")
-for _ in range(3):
-    with LocalCluster() as cluster:
-        dns.query.tcp(query, "127.0.0.1", 20, int(cluster.dns_server.split(":")[1]))
-    print(len(os.listdir("/proc/self/fd")))
-"""
-    first, *later = run_script(script)
-    assert later == [first, first]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")

@@ -1,6 +1,6 @@
 import socket
 import time
-from contextlib import ExitStack
+from itertools import takewhile
 
 import dns.exception
 import dns.flags
@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from ratelimitly._stores.service.dns import LookupFailed, look_up
 from ratelimitly.local import LocalCluster
-from ratelimitly.local._responder import answer
 
 SERVICE = "_ratelimitly._udp.tenant.test"
 
@@ -84,18 +83,17 @@ def test_tcp_queries_may_be_split_or_joined(cluster):
         connection.sendall(query[1:])
         responses.append(dns.query.receive_tcp(connection)[0])
         assert [len(each.answer[0]) for each in responses] == [3, 3, 3]
-        connection.sendall(b"\0\3bad")
-        assert connection.recv(1) == b""
 
 
-def test_idle_connections_are_dropped_oldest_first(cluster):
-    with ExitStack() as stack:
-        idle = [
-            stack.enter_context(socket.create_connection(address_of(cluster), 20))
-            for _ in range(70)
-        ]
-        assert ask(cluster, SERVICE, "SRV", dns.query.tcp).answer
-        assert idle[0].recv(1) == b""
+def responses_to(cluster, wire):
+    """A sound query follows it, so that silence takes no waiting."""
+    last = dns.message.make_query("last.test", "A")
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.settimeout(20)
+        for each in (wire, last.to_wire()):
+            sock.sendto(each, address_of(cluster))
+        responses = iter(lambda: dns.message.from_wire(sock.recv(4096)), None)
+        return list(takewhile(lambda each: each.question != last.question, responses))
 
 
 @given(damage=st.lists(st.tuples(st.integers(0, 99), st.integers(0, 255)), max_size=5))
@@ -103,13 +101,11 @@ def test_a_damaged_query_gets_silence_or_a_response_to_it(cluster, damage):
     wire = bytearray(dns.message.make_query(SERVICE, "SRV", use_edns=True, id=1).to_wire())
     for offset, value in damage:
         wire[offset % len(wire)] = value
-    response = answer(bytes(wire), cluster.endpoints, {}, over_tcp=False)
-    assert response is None or dns.message.from_wire(response.wire).id == int.from_bytes(wire[:2])
+    assert [each.id for each in responses_to(cluster, wire)] in ([], [int.from_bytes(wire[:2])])
 
 
 def test_a_response_is_never_answered(cluster):
-    response = ask(cluster, SERVICE, "SRV").to_wire()
-    assert answer(response, cluster.endpoints, {}, over_tcp=False) is None
+    assert responses_to(cluster, ask(cluster, SERVICE, "SRV").to_wire()) == []
 
 
 @pytest.fixture

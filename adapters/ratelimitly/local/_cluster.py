@@ -108,7 +108,9 @@ class LocalCluster:
         The key, the ports, the ids and any faults stay, so clients go on without a new lookup.
         """
         self._require_started()
-        self._loop.call(self._empty_replicas)
+        with self._loop.paused():
+            for replica in self._replicas:
+                replica._empty()
 
     def close(self) -> None:
         """End the thread and free every port. Statistics and charges stay readable."""
@@ -151,10 +153,6 @@ class LocalCluster:
     def __repr__(self) -> str:
         state = f"DNS at {self.dns_server}" if self._loop.running else "not running"
         return f"<LocalCluster of {self._replica_count}, {state}>"
-
-    def _empty_replicas(self) -> None:
-        for replica in self._replicas:
-            replica._empty()
 
     def _require_started(self) -> None:
         if not self._replicas:

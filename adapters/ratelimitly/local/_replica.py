@@ -11,7 +11,7 @@ from ratelimitly_core import AuthKeyInfo, ServerEndpoint
 from ratelimitly_core.checks import require_number
 from ratelimitly_core.server import Charge, Replica, ReplicaStatistics
 
-from ._loop import Loop, RawSocket, bind_udp, family_of, send_or_lose
+from ._loop import Loop, bind_udp, family_of
 from ._responder import NO_FAULT, AddressFault, DnsFailure
 
 _READ_SIZE = 2048  # over the protocol's limit, so that an oversized datagram is seen as one
@@ -38,7 +38,6 @@ class LocalReplica:
 
     def __init__(self, site: Site, port: int = 0) -> None:
         self._site = site
-        self._socket: RawSocket | None = None
         self._port = port
         self._has_fixed_port = port != 0
         self._charges: list[Charge] = []
@@ -54,7 +53,7 @@ class LocalReplica:
 
     @property
     def running(self) -> bool:
-        return self._socket is not None and self._site.loop.running
+        return self._socket.fileno() != -1
 
     @property
     def charges(self) -> tuple[Charge, ...]:
@@ -65,15 +64,22 @@ class LocalReplica:
 
     def statistics(self) -> ReplicaStatistics:
         """An immutable snapshot of the counters since the last start."""
-        return self._site.loop.call(lambda: self._model.statistics())
+        with self._site.loop.paused():
+            return self._model.statistics()
 
     def stop(self, *, unlist: bool = False) -> None:
         """Close the port, as a crash would. DNS still names the replica unless `unlist` is set."""
-        self._site.loop.call(lambda: self._stop(unlist))
+        with self._site.loop.paused():
+            self._listed = not unlist
+            self._site.loop.close_reader(self._socket)
 
     def restart(self) -> None:
         """Start afresh, stopped or not: a new id (the youngest), empty buckets and no faults."""
-        self._site.loop.call(self._restart)
+        with self._site.loop.paused():
+            if not self._site.loop.running:
+                raise RuntimeError("the LocalCluster is closed: make a new one")
+            self._site.loop.close_reader(self._socket)
+            self._start()
 
     def delay(self, delay_ms: float) -> None:
         """Decide each request on arrival, but hold its reply for `delay_ms`. 0 ends that."""
@@ -147,7 +153,7 @@ class LocalReplica:
             f"s-{server_id}.{suffix}",
             site.dns_ttl_ms,
         )
-        site.loop.add_reader(sock, partial(self._serve_datagram, sock), rank=server_id)
+        site.loop.add_reader(sock, self._serve_datagram, rank=server_id)
 
     def _new_model(self, server_id: int) -> Replica:
         return Replica(
@@ -163,26 +169,14 @@ class LocalReplica:
         self._model = model
         self._charges.clear()
 
-    def _stop(self, unlist: bool) -> None:
-        self._listed = not unlist
-        if self._socket is not None:
-            self._site.loop.close_reader(self._socket)
-            self._socket = None
-
-    def _restart(self) -> None:
-        if not self._site.loop.running:
-            raise RuntimeError("the LocalCluster is closed: make a new one")
-        self._stop(unlist=False)
-        self._start()
-
-    def _serve_datagram(self, sock: RawSocket) -> None:
-        data, sender = sock.recvfrom(_READ_SIZE)
+    def _serve_datagram(self) -> None:
+        data, sender = self._socket.recvfrom(_READ_SIZE)
         reply = self._model.receive_datagram(
             data, now_ms=time.monotonic() * 1000, unix_ms=time.time_ns() // 1_000_000
         )
         if reply is None or self._muted:
             return
         if self._delay_s:
-            self._site.loop.call_later(self._delay_s, partial(send_or_lose, sock, reply, sender))
+            self._site.loop.call_later(self._delay_s, partial(self._socket.sendto, reply, sender))
         else:
-            send_or_lose(sock, reply, sender)
+            self._socket.sendto(reply, sender)
