@@ -1,22 +1,24 @@
 """`ratelimitly doctor`."""
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING
 
 import click
 
-from ratelimitly_core import FixedSchedule, RequestPolicy
+from ratelimitly_core import FixedSchedule, InvalidKey, RequestPolicy, parse_auth_key
 
-from .._environment import UNIT_VARIABLE, dns_srv_from_environment, unit_ms_from_environment
-from ._common import as_misuse, dns_server_option, dns_srv_option, key_file_option
-
-if TYPE_CHECKING:
-    from ._examination import Examination
+from .._environment import (
+    KEY_VARIABLE,
+    MEMORY,
+    UNIT_VARIABLE,
+    dns_srv_from_environment,
+    names_memory,
+    unit_ms_from_environment,
+    url_in,
+)
+from .._extras import needs_extra
+from ._common import as_misuse, dns_server_option, dns_srv_option, key_file_option, read_key
 
 _DEFAULT_UNIT_MS = 20
-_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 @click.command(context_settings={"show_default": True})
@@ -53,26 +55,27 @@ def doctor(
     For a Redis URL it checks the round trip, scripts and the eviction policy. The probes consume
     none of your tokens. The exit code is 1 if there is an error, and 0 if there are only warnings.
     """
-    from ._examination import examine
+    from ._examination import Examination, Finding, examine_service
 
     with as_misuse():
         dns_srv = dns_srv or dns_srv_from_environment()
         unit_ms = unit_ms or unit_ms_from_environment() or _DEFAULT_UNIT_MS
     policy = RequestPolicy(unit_ms, replay_count, FixedSchedule(1), final_receive_units)
-    examination = examine(key_file, dns_srv, dns_server, policy, probes, timeout_ms / 1000)
-    if as_json:
-        click.echo(json.dumps(examination.as_json()))
-    else:
-        _print(examination)
-    click.get_current_context().exit(0 if examination.ok else 1)
+    try:
+        text = read_key(key_file)
+        if names_memory(text):
+            detail = f"{MEMORY} keeps limits inside each process: there is no server to examine"
+            fix = f"To share limits between processes, set {KEY_VARIABLE} to a Redis URL or a key."
+            report = Examination([Finding("key", "warning", detail, fix)])
+        elif url := url_in(text):
+            with needs_extra("redis"), needs_extra("redis", "hiredis"):
+                from ._redis_examination import examine_redis
 
-
-def _print(examination: Examination) -> None:
-    # Plain lines, not a table: wrapping would break the code and names that users copy.
-    for finding in examination.findings:
-        status = click.style(f"{finding.status:7}", _COLOURS[finding.status])
-        click.echo(f"{status}  {finding.check:7}  {finding.detail}")
-    fixes = dict.fromkeys(finding.fix for finding in examination.findings if finding.fix)
-    click.echo("\nWhat to fix:" if fixes else "\nNothing to fix.")
-    for fix in fixes:
-        click.echo(f"- {fix}")
+            report = Examination(examine_redis(url, probes))
+        else:
+            key = parse_auth_key(text)
+            report = examine_service(key, dns_srv, dns_server, policy, probes, timeout_ms / 1000)
+    except (InvalidKey, ModuleNotFoundError) as error:
+        report = Examination([Finding("key", "error", "there is no usable key", str(error))])
+    click.echo(json.dumps(report.as_json()) if as_json else report.as_text())
+    click.get_current_context().exit(0 if report.ok else 1)

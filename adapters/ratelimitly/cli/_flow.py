@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ._common import Misuse, as_misuse, print_table
+from ._plots import check_destination, save_flow_plot
 
 if TYPE_CHECKING:
     from ratelimitly_core.flow import BasicRateLimitingStrategy, Scenario, ScenarioReport
@@ -87,18 +88,17 @@ def flow(
     to 90%    time from the last change until goodput held 90% of the best
     fair      Jain's index over the writers; 1 is equal shares
     """
-    with as_misuse(ModuleNotFoundError):
+    with as_misuse():
         chosen = {each: _scenarios(scenarios, each, latency_ms) for each in capacities}
-        factories = {name: _factory(name) for name in strategies}
+        for name in strategies:  # a bad one is refused before any runs
+            _factory(name, chosen[capacities[0]][0])
         if plot is not None:
-            from ._flow_plot import check_destination, save_plot
-
             check_destination(plot)
 
     by_capacity: dict[float, Results] = {}
     for capacity, to_run in chosen.items():
         by_capacity[capacity] = {
-            scenario.name: {name: _run(make, scenario, seeds) for name, make in factories.items()}
+            scenario.name: {name: _run(name, scenario, seeds) for name in strategies}
             for scenario in to_run
         }
         if not as_json:
@@ -115,7 +115,7 @@ def flow(
         click.echo(json.dumps(runs))
     if plot is not None:
         with as_misuse(OSError):
-            save_plot(by_capacity[capacities[0]], plot)
+            save_flow_plot(by_capacity[capacities[0]], plot)
 
 
 def _scenarios(names: tuple[str, ...], capacity: float, latency_ms: float) -> list[Scenario]:
@@ -128,7 +128,7 @@ def _scenarios(names: tuple[str, ...], capacity: float, latency_ms: float) -> li
     return [known[name] for name in names or known]
 
 
-def _factory(name: str) -> Callable[[Scenario], BasicRateLimitingStrategy]:
+def _factory(name: str, scenario: Scenario) -> Callable[[], BasicRateLimitingStrategy]:
     from ratelimitly_core import flow as core
 
     if ":" in name:
@@ -140,37 +140,26 @@ def _factory(name: str) -> Callable[[Scenario], BasicRateLimitingStrategy]:
             raise Misuse(f"--strategy {name!r} could not be loaded: {error}") from None
         if not isinstance(sample, core.BasicRateLimitingStrategy):
             raise Misuse(f"--strategy {name!r} must return a strategy, not {sample!r}.")
-        return lambda _: make()
+        return make
 
     # Each window starts at one batch and may grow to the writer's own cap, as its default does.
-    def window(
-        scaler: Callable[[Scenario, int], core.ScalingStrategy[int]],
-        scenario: Scenario,
-        kind: Callable[..., BasicRateLimitingStrategy] = core.CongestionControlRateLimitingStrategy,
-    ) -> BasicRateLimitingStrategy:
-        requests, batch = scenario.max_in_flight_requests, scenario.max_batch_size
-        return kind(requests, batch, scaler(scenario, requests * batch))
-
-    def aimd(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
-        return core.AIMDScalingStrategy(cap)
-
-    def tcp(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
-        return core.TCPLikeScalingStrategy(cap, ceiling=cap)
-
-    def backoff(_: Scenario, cap: int) -> core.ScalingStrategy[int]:
-        return core.ExponentialBackoffScalingStrategy(ceiling=cap)
-
-    def percentile(scenario: Scenario, cap: int) -> core.ScalingStrategy[int]:
-        base_ms = scenario.phases[0].latency_ms
-        return core.PercentileBasedScalingStrategy(3 * base_ms, 4 * base_ms, ceiling=cap)
-
-    known: dict[str, Callable[[Scenario], BasicRateLimitingStrategy]] = {
-        "gradient": lambda _: core.GradientRateLimitingStrategy(),
-        **{each.__name__: partial(window, each) for each in (aimd, tcp, backoff, percentile)},
-        "adaptive": partial(window, aimd, kind=core.AdaptiveRateLimitingStrategy),
-        "no-op": lambda _: core.NoOpRateLimitingStrategy(),
+    requests, batch = scenario.max_in_flight_requests, scenario.max_batch_size
+    cap, base_ms = requests * batch, scenario.phases[0].latency_ms
+    window = partial(core.CongestionControlRateLimitingStrategy, requests, batch)
+    known: dict[str, Callable[[], BasicRateLimitingStrategy]] = {
+        "gradient": core.GradientRateLimitingStrategy,
+        "aimd": lambda: window(core.AIMDScalingStrategy(cap)),
+        "tcp": lambda: window(core.TCPLikeScalingStrategy(cap, ceiling=cap)),
+        "backoff": lambda: window(core.ExponentialBackoffScalingStrategy(ceiling=cap)),
+        "percentile": lambda: window(
+            core.PercentileBasedScalingStrategy(3 * base_ms, 4 * base_ms, ceiling=cap)
+        ),
+        "adaptive": lambda: core.AdaptiveRateLimitingStrategy(
+            requests, batch, core.AIMDScalingStrategy(cap)
+        ),
+        "no-op": core.NoOpRateLimitingStrategy,
         **dict.fromkeys(
-            ("production", "staging", "default"), lambda _: core.strategy_for_environment(name)
+            ("production", "staging", "default"), partial(core.strategy_for_environment, name)
         ),
     }
     if name not in known:
@@ -178,13 +167,11 @@ def _factory(name: str) -> Callable[[Scenario], BasicRateLimitingStrategy]:
     return known[name]
 
 
-def _run(
-    make: Callable[[Scenario], BasicRateLimitingStrategy], scenario: Scenario, seeds: int
-) -> list[ScenarioReport]:
+def _run(name: str, scenario: Scenario, seeds: int) -> list[ScenarioReport]:
     from ratelimitly_core.flow import RateLimitingStrategyTester
 
-    testers = (RateLimitingStrategyTester(partial(make, scenario), seed=n) for n in range(seeds))
-    return [tester.run(scenario) for tester in testers]
+    make = _factory(name, scenario)
+    return [RateLimitingStrategyTester(make, seed=seed).run(scenario) for seed in range(seeds)]
 
 
 def _rows(results: Results) -> Iterable[tuple[str, ...]]:

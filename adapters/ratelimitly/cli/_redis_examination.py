@@ -1,7 +1,7 @@
 """The doctor's checks of a Redis URL."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import median
 from time import perf_counter
 
@@ -13,7 +13,7 @@ from .._log import logger
 from .._stores.redis.causes import explain
 from .._stores.redis.location import Address, Location, read_location
 from ..blocking import Client
-from ._diagnosis import Finding
+from ._examination import Finding
 
 _PROBE = Limit("ratelimitly-doctor", "1000000/second")
 
@@ -31,7 +31,7 @@ def examine_redis(url: str, probes: int) -> list[Finding]:
     return findings
 
 
-def _primaries(location: Location) -> list[Address | None]:
+def _primaries(location: Location) -> Sequence[Address | None]:
     if location.kind != "cluster":
         return [location.addresses[0] if location.kind == "server" else None]
     for seed in location.addresses:
@@ -43,7 +43,7 @@ def _primaries(location: Location) -> list[Address | None]:
             if seed is location.addresses[-1]:
                 raise
         else:
-            return [*{((host or b"").decode() or seed[0], port): 0 for host, port, *_ in owners}]
+            return sorted({((host or b"").decode() or seed[0], port) for host, port, *_ in owners})
     return []
 
 

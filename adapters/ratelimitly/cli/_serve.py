@@ -6,8 +6,7 @@ import shlex
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Literal
 
 import click
@@ -18,7 +17,6 @@ from ._key import write_key
 if TYPE_CHECKING:
     from ..local import LocalCluster
 
-_SECONDS_BETWEEN_COLLECTIONS = 0.1
 _SECONDS_BETWEEN_LOOKS = 0.5
 _QUIET_SECONDS = 30
 _WHY_IGNORED = {
@@ -32,7 +30,6 @@ _WHY_IGNORED = {
     "wrong_pdu_type": "it is neither a request nor a latency report",
     "malformed": "it is not in RateLimitly's format, as when a DNS query goes to a replica's port",
 }
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @click.command(context_settings={"show_default": True})
@@ -73,7 +70,7 @@ def serve(
     from ..local import LocalCluster
 
     key_is_kept = key_file is not None and (key_file == "-" or os.path.exists(key_file))
-    with _until_signalled(), ExitStack() as stack:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
         with as_misuse(OSError):
             cluster = LocalCluster(
                 replicas,
@@ -88,79 +85,33 @@ def serve(
             write_key(key_file, cluster.auth_key)
         for replica in cluster.replicas:
             replica.delay(delay_ms)
-        stack.callback(_print_totals, cluster)
+        # SIGINT is set too: a shell starts background jobs with it ignored.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        # A collection visits every bucket, which takes longer than a horizon. Serving makes no
+        # cycles, so reference counting frees everything.
+        gc.disable()
         ports = ", ".join(str(endpoint.address[1]) for endpoint in cluster.endpoints)
         click.echo(f"# Replicas listen on {host}, UDP ports {ports}. Ctrl-C stops them.", err=True)
         for name, value in cluster.environ.items():
             click.echo(f"export {name}={shlex.quote(value)}")
-        _collect_only_new_garbage(meanwhile=_IgnoredDatagrams(cluster).explain)
+        _explain_ignored_datagrams(cluster)
 
 
-class _IgnoredDatagrams:
-    """A client sees only a timeout, so the server has to say what was wrong."""
-
-    def __init__(self, cluster: "LocalCluster") -> None:
-        self._cluster = cluster
-        self._told: Counter[str] = Counter()
-        self._quiet_until: dict[str, float] = {}
-        self._next_look = 0.0
-
-    def explain(self) -> None:
+def _explain_ignored_datagrams(cluster: "LocalCluster") -> None:
+    """Runs for ever. A client sees only a timeout, so the server has to say what was wrong."""
+    told: Counter[str] = Counter()
+    quiet_until: dict[str, float] = {}
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
         now = time.monotonic()
-        if now < self._next_look:
-            return
-        self._next_look = now + _SECONDS_BETWEEN_LOOKS
         ignored: Counter[str] = Counter()
-        for replica in self._cluster.replicas:
+        for replica in cluster.replicas:
             ignored.update(replica.statistics().ignored)
-        for reason, count in (ignored - self._told).items():
-            if now >= self._quiet_until.get(reason, now):
-                self._quiet_until[reason] = now + _QUIET_SECONDS
-                self._told[reason] += count
+        for reason, count in (ignored - told).items():
+            if now >= quiet_until.get(reason, now):
+                quiet_until[reason] = now + _QUIET_SECONDS
+                told[reason] += count
                 what = "1 datagram" if count == 1 else f"{count} datagrams"
                 with suppress(OSError):  # nobody reads standard error any more
                     click.echo(f"# Ignored {what} ({reason}): {_WHY_IGNORED[reason]}.", err=True)
-
-
-def _collect_only_new_garbage(meanwhile: Callable[[], None]) -> None:
-    """Runs for ever. A full collection visits every bucket, which takes longer than a horizon.
-
-    So what survives one collection is frozen, and spared by the next. Buckets hold no cycles:
-    reference counting frees them, frozen or not.
-    """
-    gc.disable()
-    try:
-        while True:
-            meanwhile()
-            gc.collect()
-            gc.freeze()
-            time.sleep(_SECONDS_BETWEEN_COLLECTIONS)
-    finally:
-        gc.enable()
-        gc.unfreeze()
-
-
-@contextmanager
-def _until_signalled() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-        raise KeyboardInterrupt
-
-    # SIGINT is set too: a shell starts background jobs with it ignored.
-    before = {number: signal.signal(number, stop) for number in _STOP_SIGNALS}
-    try:
-        with suppress(KeyboardInterrupt):
-            yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _print_totals(cluster: "LocalCluster") -> None:
-    totals = cluster.replicas[0].statistics()
-    ignored = "".join(f", ignored {n} ({why})" for why, n in (+Counter(totals.ignored)).items())
-    click.echo(
-        f"# Stopped. The oldest replica granted {totals.granted}, denied {totals.denied}{ignored}.",
-        err=True,
-    )

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
-from itertools import cycle, product
+from dataclasses import astuple, dataclass, field
+from itertools import product
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +22,9 @@ from ratelimitly_core import (
 )
 
 from ._common import as_misuse, print_table
+from ._plots import check_destination, save_latency_plot
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from ratelimitly_core.testing import Cluster
 
 _SCHEDULES: dict[str, Any] = {
@@ -39,7 +37,6 @@ _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1}
 _LONGEST_HORIZON_MS = 2000  # no key allows more
 # A simulation keeps a ledger, so a long run starts a new one this often.
 _BATCH_SIZE = 500
-_PLOT_POINTS = 2000
 
 
 @dataclass
@@ -47,7 +44,7 @@ class _Trial:
     policy: RequestPolicy
     requests: int
     datagrams: int = 0
-    latencies_ms: Sequence[float] = ()  # of the decisions, ascending
+    latencies_ms: list[float] = field(default_factory=list)  # of the decisions, ascending
 
     @property
     def timeouts(self) -> int:
@@ -166,49 +163,45 @@ def simulate(
         trials = [_Trial(RequestPolicy(*choice), requests) for choice in dict.fromkeys(choices)]
         for trial in trials:
             trial.policy.calculate_horizon_ms(_LONGEST_HORIZON_MS)
-    figure = None if plot is None else _new_figure(plot)
+        if plot is not None:
+            check_destination(plot)
 
-    _run_with_progress(trials, cluster, seed)
+    for trial in trials:
+        _run(trial, cluster, seed)
     if as_json:
         for trial in trials:
             click.echo(json.dumps(trial.summary()))
     else:
         _print_trials(trials)
-    if figure is not None and plot is not None:
-        _draw(figure, trials, cluster)
+    if plot is not None:
+        curves = {
+            _name(each.policy, trials): (each.latencies_ms, each.policy.calculate_horizon_ms())
+            for each in trials
+        }
         with as_misuse(OSError):
-            figure.savefig(plot)
+            save_latency_plot(curves, requests, repr(cluster), plot)
 
 
-def _run_with_progress(trials: list[_Trial], cluster: Cluster, seed: int) -> None:
+def _run(trial: _Trial, cluster: Cluster, seed: int) -> None:
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import track
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Simulating", total=sum(trial.requests for trial in trials))
-        for trial in trials:
-            _run(trial, cluster, seed, lambda done: progress.advance(task, done))
-
-
-def _run(trial: _Trial, cluster: Cluster, seed: int, advance: Callable[[int], None]) -> None:
     from ratelimitly_core.testing import Simulation
 
-    limit = Limit("simulate", "1000/second")
-    seeds = Random(seed)
-    latencies_ms = array("d")
-    for done in range(0, trial.requests, _BATCH_SIZE):
+    limit, seeds, console = Limit("simulate", "1000/second"), Random(seed), Console(stderr=True)
+    batches = range(0, trial.requests, _BATCH_SIZE)
+    for done in track(
+        batches, "Simulating", console=console, transient=True, disable=not console.is_terminal
+    ):
         simulation = Simulation(cluster, seed=seeds.getrandbits(64), max_steps=2**60, checked=False)
         client = simulation.add_client(trial.policy)
-        size = min(_BATCH_SIZE, trial.requests - done)
-        for _ in range(size):
+        for _ in range(min(_BATCH_SIZE, trial.requests - done)):
             call = client.submit(limit)
             simulation.run()  # one at a time, so that no request waits behind another
             if call.result is not None and call.latency_ms is not None:
-                latencies_ms.append(call.latency_ms)
+                trial.latencies_ms.append(call.latency_ms)
         trial.datagrams += simulation.datagrams_sent
-        advance(size)
-    trial.latencies_ms = array("d", sorted(latencies_ms))
+    trial.latencies_ms.sort()
 
 
 def _name(policy: RequestPolicy, trials: list[_Trial]) -> str:
@@ -242,42 +235,3 @@ def _print_trials(trials: list[_Trial]) -> None:
         f"\n{trials[0].requests:,} requests for each policy. Times are in ms.\n"
         "Percentiles leave timeouts out. 'sent' is the client's datagrams per decision."
     )
-
-
-def _new_figure(path: str) -> Figure:
-    """Refuses, before the long run, whatever would keep the plot from being saved."""
-    with as_misuse(ModuleNotFoundError):
-        from ._flow_plot import check_destination
-
-        check_destination(path)
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(8, 5), layout="constrained")
-
-
-def _draw(figure: Figure, trials: list[_Trial], cluster: Cluster) -> None:
-    axes = figure.subplots()
-    # Policies often agree over much of the range, where equal lines would hide each other.
-    for trial, style in zip(trials, cycle(["-", "--", "-.", ":"])):
-        count = len(trial.latencies_ms)
-        # Thinned out, except for the tail, which the logarithmic axis magnifies.
-        tail = max(0, count - _PLOT_POINTS)
-        ranks = [*range(0, tail, tail // _PLOT_POINTS + 1), *range(tail, count)]
-        times_ms = [0, *(trial.latencies_ms[rank] for rank in ranks)]
-        shares = [1, *(1 - (rank + 1) / trial.requests for rank in ranks)]
-        axes.step(
-            [*times_ms, trial.policy.calculate_horizon_ms()],
-            [*shares, shares[-1]],
-            where="post",
-            linestyle=style,
-            label=_name(trial.policy, trials),
-        )
-    axes.set(
-        title=repr(cluster),
-        xlabel="ms since the request",
-        ylabel="share of requests still without a decision",
-        yscale="log",
-        ylim=(0.5 / trials[0].requests, 1.5),
-    )
-    axes.grid(alpha=0.3)
-    axes.legend()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ratelimitly
 from ratelimitly import Limit, default_request_policy, parse_auth_key
 from ratelimitly.blocking import Client
-from ratelimitly.cli._diagnosis import judge_link, judge_replicas, policy_as_code, suggest_policy
+from ratelimitly.cli._examination import judge_link, judge_replicas, policy_as_code, suggest_policy
 from ratelimitly.cli._probe import Measurement, measure
 from ratelimitly.local import LocalCluster, new_auth_key
 from ratelimitly_core import ServerEndpoint
@@ -94,7 +94,7 @@ def test_dead_replicas_beside_a_live_one_are_warnings(doctor, start_cluster):
     oldest, second, _ = start_cluster().replicas
     oldest.stop()
     second.mute()
-    report = doctor("--timeout-ms", 1000)
+    report = doctor("--timeout-ms", 500)
     closed, silent, slow = problems(report)
     assert report["ok"]
     assert f"s-{oldest.server_id}" in closed
@@ -158,8 +158,7 @@ def test_loss_and_invalid_replies_are_told_apart():
 @pytest.mark.parametrize(("round_trip_ms", "status"), [(13, "ok"), (14, "warning"), (60, "error")])
 def test_the_default_policy_against_a_link(round_trip_ms, status):
     seen = Measurement(ENDPOINT, 1, [round_trip_ms], 1)
-    auth_info = parse_auth_key(new_auth_key())
-    assert judge_link(default_request_policy(), auth_info, [seen], None).status == status
+    assert judge_link(default_request_policy(), [seen], "a fix").status == status
 
 
 @given(st.floats(0, 3000), st.integers(1, 200).map(lambda code: 10 * code))

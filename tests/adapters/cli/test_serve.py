@@ -6,10 +6,10 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 
+import dns.message
+import dns.query
 import pytest
 
-from ratelimitly import Limit, TimedOut, default_request_policy
-from ratelimitly.blocking import Client
 from ratelimitly.cli._serve import _WHY_IGNORED
 from ratelimitly.local import new_auth_key
 
@@ -36,50 +36,63 @@ def stop(process, signal_number):
     return stderr
 
 
-def test_it_keeps_its_key_and_port_across_restarts_and_stops_cleanly(run, tmp_path):
-    key_file = tmp_path / "key"
-    with serving("--key-file", key_file, "--replicas", 2) as (process, first):
-        assert list(first) == ["RATELIMITLY_AUTH_KEY", "RCLIENT_DNS_SERVER"]
-        assert run("check", "a", "2/hour", "--count", 3, "--unit-ms", 600, env=first).exit_code == 1
-        assert "granted 2, denied 1." in stop(process, signal.SIGTERM)
-
-    port = first["RCLIENT_DNS_SERVER"].split(":")[1]
-    with serving("--key-file", key_file, "--dns-port", port, "--delay-ms", 400) as (
-        process,
-        second,
-    ):
-        assert second == first
-        assert run("check", "a", "2/hour", "--unit-ms", 600, env=first).exit_code == 0
-        assert run("check", "a", "2/hour", "--unit-ms", 1, env=first).exit_code == 3
-        assert "Traceback" not in stop(process, signal.SIGINT)
+def two_free_ports():
+    """The first of them. They are below the range from which the system hands ports out."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000, 2):
+        with suppress(OSError), ExitStack() as stack:
+            for each in (port, port + 1):
+                stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", each))
+            return port
+    pytest.fail("no two ports are free")
 
 
-# After SIGUSR1, it tells how many objects each collection has to visit.
+# When it stops, it tells whether the collector was on, and how much garbage that had to free.
 WATCHED = """
-import gc, signal, sys
+import gc, sys
 from ratelimitly.cli import main
+from ratelimitly.local import LocalCluster
 
-def tell(phase, info):
-    if phase == "start":
-        print("visits", len(gc.get_objects()), file=sys.stderr, flush=True)
-
-signal.signal(signal.SIGUSR1, lambda *_: gc.callbacks.append(tell))
+disable = gc.disable
+gc.disable = lambda: (gc.collect(), disable())
+LocalCluster.close = lambda _: print(gc.isenabled(), gc.collect(), file=sys.stderr)
 main()
 """
 
 
-def test_its_collections_do_not_grow_with_the_buckets():
-    crowd = Limit("crowd", "1/hour")
-    with serving("--replicas", 1, program=("-c", WATCHED)) as (process, environ):
-        key, dns_server = environ.values()
-        with Client(key, policy=default_request_policy(600), dns_server=dns_server) as client:
-            for first in range(0, 5000, 25):
-                assert client.check(*(crowd.per(first + each) for each in range(25)))
-            process.send_signal(signal.SIGUSR1)
-            visits = (int(line.split()[1]) for line in process.stderr if line.startswith("visits"))
-            next(visits)  # this one may be the first to see the newest buckets
-            assert next(visits) < 1000
-            assert not client.check(crowd.per(0))
+def test_it_explains_ignored_datagrams_and_keeps_its_key_across_a_restart(run, tmp_path):
+    key_file, port = tmp_path / "key", two_free_ports()
+    options = "--key-file", key_file, "--replicas", 2, "--port", port
+    with serving(*options, program=("-c", WATCHED)) as (process, first):
+        assert list(first) == ["RATELIMITLY_AUTH_KEY", "RCLIENT_DNS_SERVER"]
+        assert f"UDP ports {port}, {port + 1}." in process.stderr.readline()
+        assert (
+            run("check", "a", "99/hour", "--count", 100, "--unit-ms", 600, env=first).exit_code == 1
+        )
+        dns_port = int(first["RCLIENT_DNS_SERVER"].split(":")[1])
+        query = dns.message.make_query("_ratelimitly._udp.x.test", "SRV")
+        for _ in range(100):
+            send_junk(dns_port)
+            dns.query.udp(query, "127.0.0.1", 20, dns_port)
+
+        stranger = first | {"RATELIMITLY_AUTH_KEY": new_auth_key()}
+        assert run("check", "a", "1/s", "--unit-ms", 20, env=stranger).exit_code == 3
+        assert "(wrong_key_id): the client has another key" in process.stderr.readline()
+        assert run("check", "a", "1/s", "--unit-ms", 20, env=stranger).exit_code == 3
+        send_junk(port + 1)
+        assert process.stderr.readline().startswith("# Ignored 1 datagram (malformed): ")
+        collecting, garbage = stop(process, signal.SIGTERM).split()
+        assert collecting == "False" and int(garbage) < 100  # none for each request
+
+    with serving(*options, "--dns-port", dns_port, "--delay-ms", 400) as (process, second):
+        assert second == first
+        assert run("check", "a", "99/hour", "--unit-ms", 600, env=first).exit_code == 0
+        assert run("check", "a", "99/hour", "--unit-ms", 1, env=first).exit_code == 3
+        assert "Traceback" not in stop(process, signal.SIGINT)
+
+
+def send_junk(port):
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.sendto(b"hello", ("127.0.0.1", port))
 
 
 def test_a_taken_port_is_misuse_and_leaves_no_key_file(run, start_cluster, tmp_path):
@@ -97,32 +110,8 @@ def test_a_damaged_key_file_is_left_as_it_is(run, tmp_path):
     assert key_file.read_text() == "my notes"
 
 
-def two_free_ports():
-    """The first of them. They are below the range from which the system hands ports out."""
-    for port in range(20_000 + os.getpid() % 10_000, 32_000, 2):
-        with suppress(OSError), ExitStack() as stack:
-            for each in (port, port + 1):
-                stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", each))
-            return port
-    pytest.fail("no two ports are free")
-
-
-def test_on_fixed_ports_it_says_as_it_runs_why_it_ignores_datagrams(start_cluster):
+def test_every_reason_to_ignore_a_datagram_has_its_explanation(start_cluster):
     assert set(_WHY_IGNORED) == set(start_cluster(1).replicas[0].statistics().ignored)
-    port = two_free_ports()
-    with serving("--replicas", 2, "--port", port) as (process, environ):
-        assert f"UDP ports {port}, {port + 1}." in process.stderr.readline()
-        options = {"dns_server": environ["RCLIENT_DNS_SERVER"], "dns_wait_ms": 30_000}
-        with Client(new_auth_key(), **options) as client:
-            with pytest.raises(TimedOut):
-                client.check(Limit("a", "1/s"))
-            assert "(wrong_key_id): the client has another key" in process.stderr.readline()
-            with pytest.raises(TimedOut):
-                client.check(Limit("a", "1/s"))
-        with socket.socket(type=socket.SOCK_DGRAM) as sock:
-            sock.sendto(b"hello", ("127.0.0.1", port + 1))
-        assert process.stderr.readline().startswith("# Ignored 1 datagram (malformed): ")
-        assert "# Ignored" not in stop(process, signal.SIGTERM)
 
 
 def test_a_fixed_port_is_never_swapped_for_another(run, start_cluster):

@@ -82,7 +82,6 @@ def test_plot_without_the_extra(monkeypatch, tmp_path):
     for name in [name for name in sys.modules if name.startswith("matplotlib.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "ratelimitly.cli._flow_plot", raising=False)
     run = simulate("--plot", str(tmp_path / "latency.png"))
     assert run.exit_code == 2 and "ratelimitly-core[plot]" in run.stderr
 
