@@ -2,6 +2,8 @@
 
 import errno
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, cast
 
@@ -51,7 +53,12 @@ class _Socket:
 
 
 class OnHost(Runtime):
-    """Its timer, reads and lookups are actions of the simulation. Subclasses add the waiting."""
+    """Its timer, reads and lookups are actions of the simulation.
+
+    Put it before a loop's runtime among the bases, and only the waiting is left to that loop.
+    """
+
+    batches_calls = False
 
     def __init__(self, host: Host) -> None:
         super().__init__()
@@ -94,6 +101,7 @@ class OnHost(Runtime):
 
     def close(self) -> None:
         self._closed = True
+        super().close()
 
 
 class SimulatedBase(OwnClient):
@@ -129,11 +137,12 @@ class SimulatedBase(OwnClient):
     def _sources(self) -> Sources:
         return Sources(self._host.random_bytes, self._host.make_engine)
 
-    def _explain(self, error: object) -> None:
+    @contextmanager
+    def _checking_exit(self, error: object) -> Iterator[None]:
+        """A failure gets the timeline, and a clean exit must leave the engine idle."""
         if isinstance(error, Exception):
             self._simulation.timeline.attach(error)
-
-    def _assert_idle(self) -> None:
+        yield
         engine = getattr(self._session.binding.store, "engine", None)  # none without a call
-        if isinstance(engine, CheckedEngine):
+        if error is None and isinstance(engine, CheckedEngine):
             engine.assert_idle()

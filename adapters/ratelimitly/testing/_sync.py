@@ -53,10 +53,8 @@ class SimulatedClient(SimulatedBase, BaseSyncClient):
         return self._simulation.now_ms / 1000
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._explain(error)
-        super().__exit__(error_type, error, traceback)
-        if error is None:
-            self._assert_idle()
+        with self._checking_exit(error):
+            super().__exit__(error_type, error, traceback)
 
     def new_runtime(self) -> SyncRuntime:
         return _SimulatedRuntime(self._host)

@@ -2,13 +2,12 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from ratelimitly_core import RequestPolicy
-from ratelimitly_core.steps import Signal
-from ratelimitly_core.testing import Host, Simulation
+from ratelimitly_core.testing import Simulation
 
 from .._runtimes.asyncio import AsyncioRuntime
 from .._runtimes.base import AsyncRuntime
@@ -64,33 +63,12 @@ def _running_simulation() -> Simulation | None:
     return None
 
 
-class _SimulatedAsyncioRuntime(OnHost, AsyncRuntime):
-    """A real asyncio runtime does the waiting."""
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._asyncio = AsyncioRuntime()
-
-    def new_signal(self) -> Signal:
-        return self._asyncio.new_signal()
-
-    def wait(self, signal: Any, seconds: float | None) -> Awaitable[None]:
-        return self._asyncio.wait(signal, seconds)
-
+class _SimulatedAsyncioRuntime(OnHost, AsyncioRuntime):
     async def before_call(self) -> None:
-        while (stalled_ms := self.host.resumes_ms - self.host.now_ms) > 0:
-            resumed = self._asyncio.new_signal()
-            self.host.call_at(self.host.now_ms + stalled_ms, resumed.set)
+        while self.host.resumes_ms > self.host.now_ms:
+            resumed = self.new_signal()
+            self.host.call_at(self.host.resumes_ms, resumed.set)
             await self.wait(resumed, None)
-
-    def yield_to_others(self) -> Awaitable[None]:
-        return self._asyncio.yield_to_others()
-
-    def is_current(self) -> bool:
-        return self._asyncio.is_current()
-
-    def is_running(self) -> bool:
-        return self._asyncio.is_running()
 
 
 class SimulatedClient(SimulatedBase, Client):
@@ -112,10 +90,8 @@ class SimulatedClient(SimulatedBase, Client):
         )
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._explain(error)
-        await super().__aexit__(error_type, error, traceback)
-        if error is None:
-            self._assert_idle()
+        with self._checking_exit(error):
+            await super().__aexit__(error_type, error, traceback)
 
     def new_runtime(self) -> AsyncRuntime:
         if _running_simulation() is not self._simulation:

@@ -1,10 +1,10 @@
 """The trio client on a simulated network."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from ratelimitly_core.steps import Signal
 from ratelimitly_core.testing import Host, Simulation
 
 from .._extras import needs_extra
@@ -22,51 +22,37 @@ __all__ = ["SimulatedClient"]
 _ROUNDING_MS = 1e-6
 
 
-class _SimulatedTrioRuntime(OnHost, AsyncRuntime):
-    """A real trio runtime does the waiting, and its timer moves the simulation on."""
+class _SimulatedTrioRuntime(OnHost, TrioRuntime):
+    """trio's own timer moves the simulation on."""
 
     def __init__(self, simulation: Simulation, host: Host, in_step: Callable[[], bool]) -> None:
         super().__init__(host)
         self._simulation = simulation
         self._in_step = in_step
-        self._trio = TrioRuntime()
-        self.busy_message = self._trio.busy_message
 
     def now_ms(self) -> float:
         # A task can wake before the timer does, so reading the simulation's time catches it up.
         # But one of the driver's steps must not start another inside itself.
         return self.host.now_ms if self._in_step() else self._simulation.now_ms
 
-    def new_signal(self) -> Signal:
-        return self._trio.new_signal()
-
     async def wait(self, signal: Any, seconds: float | None) -> None:
         try:
-            await self._trio.wait(signal, seconds)
+            await super().wait(signal, seconds)
         finally:
             self.now_ms()
 
     async def before_call(self) -> None:
         while (now_ms := self.now_ms()) < self.host.resumes_ms:
             await trio.sleep((self.host.resumes_ms - now_ms + _ROUNDING_MS) / 1000)
-        await self._trio.before_call()
-
-    def yield_to_others(self) -> Awaitable[None]:
-        return self._trio.yield_to_others()
-
-    def is_current(self) -> bool:
-        return self._trio.is_current()
-
-    def close(self) -> None:
-        super().close()
-        self._trio.close()
+        await super().before_call()
 
     async def run(self, started: Callback) -> None:
         def set_alarm(at_ms: float) -> None:
-            self._trio.set_timer(at_ms - TIMER_LATENESS_MS, lambda: follower.on_alarm())
+            TrioRuntime.set_timer(self, at_ms - TIMER_LATENESS_MS, lambda: follower.on_alarm())
 
-        with closing(self._simulation.follow(self._trio.now_ms, set_alarm)) as follower:
-            await self._trio.run(started)
+        trio_clock_ms = partial(TrioRuntime.now_ms, self)
+        with closing(self._simulation.follow(trio_clock_ms, set_alarm)) as follower:
+            await super().run(started)
 
 
 class SimulatedClient(SimulatedBase, Client):
@@ -78,10 +64,8 @@ class SimulatedClient(SimulatedBase, Client):
     """
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._explain(error)
-        await super().__aexit__(error_type, error, traceback)
-        if error is None:
-            self._assert_idle()
+        with self._checking_exit(error):
+            await super().__aexit__(error_type, error, traceback)
 
     def close(self) -> None:
         _ = self._simulation.now_ms  # reading this runs the simulation up to trio's time
