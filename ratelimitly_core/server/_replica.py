@@ -1,5 +1,6 @@
 """One replica: a datagram and the time go in, and a reply or silence comes out."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from ..ledger import Ledger
 from ..wire._envelope import envelope_for, read_header
 from ..wire._layout import BadDatagram
 from ..wire._server import DecodedRequest, decode_pdu, encode_reply
-from ._answers import Answers
 
 _MAX_CLOCK_SKEW_MS = 30_000
 _OVERFLOW_LABEL = "overflow"
@@ -86,7 +86,9 @@ class Replica:
             max_samples=auth_info.latency_buffer_size_max,
             when_full="refuse",
         )
-        self._answers = Answers()
+        # Each request's expiry and reply PDU, which is repeated instead of charging again. They
+        # are in order of arrival, so an expired one waits behind the others for at most one TTL.
+        self._answers: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()
         self._granted = self._denied = self._repeats = self._samples = 0
         self._ignored = dict.fromkeys(_IGNORE_REASONS, 0)
         self._labels: dict[str, int] = {}
@@ -114,7 +116,8 @@ class Replica:
 
         `now_ms` is monotonic and times everything. `unix_ms` only checks and stamps datagrams.
         """
-        self._answers.expire(now_ms)
+        while self._answers and next(iter(self._answers.values()))[0] <= now_ms:
+            self._answers.popitem(last=False)
         self._ledger.expire(now_ms=now_ms)
         envelope = self._envelope
         try:
@@ -136,8 +139,8 @@ class Replica:
         return envelope.seal(self._server_id, request_id, unix_ms, nonce, answer, self.keep_port)
 
     def _answer(self, request_id: bytes, pdu: bytes, now_ms: float) -> bytes | None:
-        answer = self._answers.recall(request_id, now_ms)
-        if answer is not None:
+        expires_ms, answer = self._answers.get(request_id, (now_ms, None))
+        if now_ms < expires_ms:
             self._repeats += 1
             return answer
         message = decode_pdu(pdu)
@@ -147,8 +150,10 @@ class Replica:
             self._ignored[breach] += 1
         else:
             answer = self._decide(request_id, message, now_ms)
-            self._answers.remember(request_id, answer, now_ms + message.dedup_ttl_ms)
-        return answer
+            self._answers[request_id] = now_ms + message.dedup_ttl_ms, answer
+            self._answers.move_to_end(request_id)  # its id may have been used before
+            return answer
+        return None
 
     def _quota_breach(self, request: DecodedRequest) -> str | None:
         if request.dedup_ttl_ms > self._auth_info.dedup_ttl_ms_max:

@@ -24,7 +24,7 @@ class CheckedEngine(Engine):
     round has ended. Call `assert_idle` at the end. One from `Host.make_engine` also holds its
     driver to what it sends and reads there.
 
-    The reference model shares no logic with the engine. The rules for the engine and the servers:
+    The reference model shares no logic with the engine. The rules for the engine:
 
     - `completes-once`: Each call completes once unless cancelled, and at the tick that ends it.
     - `deadline`: The engine asks for a tick by the end of each round, and so by the horizon.
@@ -36,8 +36,6 @@ class CheckedEngine(Engine):
     - `one-request`: A request keeps one id and one PDU, and no other has its id.
     - `fresh-nonce`: No nonce repeats.
     - `idle`: At `assert_idle()`, the engine wants no tick and holds nothing of any request.
-    - `charged-once`: In a simulation, no replica charges a request twice within its TTL.
-    - `within-limit`: In a simulation, no replica grants more than the limit in any window.
     """
 
     def __init__(

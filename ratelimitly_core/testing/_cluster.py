@@ -1,6 +1,5 @@
 """The servers of a simulation: their description, their life cycle and their books."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from random import Random
@@ -10,7 +9,6 @@ from ..checks import require_int
 from ..credential import AuthKeyInfo
 from ..server import Charge, Replica
 from ._faults import require_probability, require_time, short_repr
-from ._timeline import Timeline
 
 START_UNIX_MS = 1_767_225_600_000  # 2026-01-01 UTC
 _START_IN_SERVER_ID_S = 365 * 86_400
@@ -61,38 +59,6 @@ class Cluster:
         return short_repr(self)
 
 
-class Audit:
-    """Checks what one replica charges, in one life, against the rules for a server."""
-
-    def __init__(self, name: str, timeline: Timeline) -> None:
-        self._name = name
-        self._timeline = timeline
-        self._remembered_until_ms: dict[bytes, float] = {}
-        self._grants: dict[object, deque[tuple[float, int]]] = {}
-        self._used: dict[object, int] = {}
-
-    def check(self, charge: Charge, ttl_ms: int) -> None:
-        if charge.at_ms < self._remembered_until_ms.get(charge.request_id, 0):
-            raise self._timeline._violation(
-                "charged-once", f"{self._name} charged one request twice within its TTL"
-            )
-        self._remembered_until_ms[charge.request_id] = charge.at_ms + ttl_ms
-        for resource in charge.resources:
-            bucket = resource.bucket_id, resource.window_size_ms, resource.rate_limit
-            grants = self._grants.setdefault(bucket, deque())
-            used = self._used.get(bucket, 0) + resource.tokens_requested
-            while grants and grants[0][0] <= charge.at_ms:
-                used -= grants.popleft()[1]
-            grants.append((charge.at_ms + resource.window_size_ms, resource.tokens_requested))
-            self._used[bucket] = used
-            if used > resource.rate_limit:
-                raise self._timeline._violation(
-                    "within-limit",
-                    f"{self._name} granted {used} tokens within {resource.window_size_ms} ms, "
-                    f"against a limit of {resource.rate_limit}",
-                )
-
-
 class Node:
     """The machine of one replica. It keeps its address and its ledger through restarts."""
 
@@ -117,20 +83,16 @@ class Node:
             random_bytes=servers.random.randbytes,
             on_charge=self.charges.append,
         )
-        self.audit = Audit(self.name, servers.timeline)
         self.endpoint = ServerEndpoint(
             _AF_INET, self.address, server_id, f"s-{server_id}.invalid", servers.cluster.dns_ttl_ms
         )
 
 
 class Servers:
-    def __init__(
-        self, cluster: Cluster, auth_info: AuthKeyInfo, random: Random, timeline: Timeline
-    ) -> None:
+    def __init__(self, cluster: Cluster, auth_info: AuthKeyInfo, random: Random) -> None:
         self.cluster = cluster
         self.auth_info = auth_info
         self.random = random
-        self.timeline = timeline
         self.names: dict[int, str] = {}
         self.nodes = [Node(index, self) for index in range(cluster.replicas)]
         self.by_address = {node.address: node for node in self.nodes}

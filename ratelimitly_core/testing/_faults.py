@@ -51,7 +51,8 @@ class Fault:
     for_ms: float = inf
 
     def __post_init__(self) -> None:
-        require_time("after_ms", self.after_ms)
+        for name in ("after_ms", "jitter_ms", "gap_ms", "max_ms"):
+            require_time(name, getattr(self, name, 0))
         require_number("for_ms", self.for_ms)
         for name in ("replica", "client", "count"):
             if (value := getattr(self, name, None)) is not None:
@@ -101,7 +102,6 @@ class Delay(DatagramFault):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_time("by_ms", self.by_ms)
-        require_time("jitter_ms", self.jitter_ms)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -110,20 +110,12 @@ class Duplicate(DatagramFault):
 
     gap_ms: float = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_time("gap_ms", self.gap_ms)
-
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Reorder(DatagramFault):
     """Holds a datagram until the next one going the same way has passed it, or for `max_ms`."""
 
     max_ms: float = 50
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_time("max_ms", self.max_ms)
 
 
 @dataclass(frozen=True, repr=False)

@@ -67,7 +67,7 @@ class Network:
     ) -> None:
         self.servers = servers
         self.scheduler = scheduler
-        self.timeline = servers.timeline
+        self.timeline = scheduler.timeline
         self.checked = checked
         self.client_count = 0
         self.datagrams_sent = 0
@@ -187,13 +187,10 @@ class Network:
         faults = self._faults_for("reply", client, node)
         fate = self._carry(reply, (False, client, node.index), node, faults, arrive)
         if self.checked:
-            charges = node.charges[charges_before:]
-            verdict = "grants" if charges else self._verdict_without_charge(reply)
+            charged = len(node.charges) > charges_before
+            verdict = "grants" if charged else self._verdict_without_charge(reply)
             text = f"{verdict} {subject}{fate and '; the reply is' + fate[1:]}"
             self.note(node.name, text, routine=verdict == _REPEATS)
-            request = self._reader.open(data) if charges else None
-            for charge in charges:
-                node.audit.check(charge, request.ttl_ms if request else 0)
 
     def _verdict_without_charge(self, reply: bytes) -> str:
         datagram = self._reader.open(reply)

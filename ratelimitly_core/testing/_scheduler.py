@@ -33,7 +33,7 @@ class Scheduler:
         self._running = False
         self._steps = 0
         self._max_steps = max_steps
-        self._timeline = timeline
+        self.timeline = timeline
 
     @property
     def next_ms(self) -> float:
@@ -50,7 +50,7 @@ class Scheduler:
                 listener(at_ms)
         return action
 
-    def run(self, until_ms: float = inf, done: Callable[[], object] = bool) -> None:
+    def run(self, until_ms: float = inf, done: Callable[[], object] | None = None) -> None:
         """Act until `done()` is true, or else up to `until_ms`, or until nothing is left."""
         if self._running:
             raise RuntimeError("the simulation is running already: it can't wait inside itself")
@@ -58,7 +58,7 @@ class Scheduler:
         try:
             self._count_step()
             actions = self._actions
-            while not done():
+            while not (done and done()):
                 if not actions or actions[0][0] > until_ms:
                     if self.now_ms < until_ms < inf:
                         self.now_ms = until_ms
@@ -86,7 +86,7 @@ class Scheduler:
     def _count_step(self) -> None:
         self._steps += 1
         if self._steps > self._max_steps:
-            raise self._timeline.attach(
+            raise self.timeline.attach(
                 StepLimitExceeded(
                     f"the simulation is still going after {self._max_steps:,} steps, at "
                     f"{self.now_ms:,.0f} ms: look for an endless loop, or raise max_steps"

@@ -28,7 +28,7 @@ class Call:
     latency_ms: float | None = None
     _handle: int = field(default=0, repr=False, init=False)
     _started_ms: float = field(default=0, repr=False, init=False)
-    _cancel_start: Callable[[], object] = field(default=bool, repr=False, init=False)
+    _cancel_start: Callable[[], None] | None = field(default=None, repr=False, init=False)
 
     @property
     def granted(self) -> bool:
@@ -46,7 +46,7 @@ class ScriptedClient:
         self.engine = engine
         self._host = host
         self._calls: dict[int, Call] = {}
-        self._cancel_timer: Callable[[], object] = bool
+        self._cancel_timer: Callable[[], None] | None = None
         self._timer_ms = inf
         host.on_readable = self._read
 
@@ -84,7 +84,8 @@ class ScriptedClient:
         """Give a call up, whether it has begun or not."""
 
         def cancel() -> None:
-            call._cancel_start()
+            if call._cancel_start:
+                call._cancel_start()
             if self._calls.get(call._handle) is call:
                 self.engine.cancel(call._handle)
                 del self._calls[call._handle]
@@ -134,7 +135,8 @@ class ScriptedClient:
         deadline_ms = engine.deadline_ms
         deadline_ms = inf if deadline_ms is None else deadline_ms
         if deadline_ms != self._timer_ms:
-            self._cancel_timer()
+            if self._cancel_timer:
+                self._cancel_timer()
             self._timer_ms = deadline_ms
             self._cancel_timer = host.call_at(deadline_ms, lambda: self._read(then_tick=True))
 

@@ -42,6 +42,12 @@ class Simulation:
             it runs about twice as fast.
     """
 
+    cluster: Cluster
+    auth_info: AuthKeyInfo
+    seed: int
+    timeline: Timeline
+    """What has happened so far. Print it."""
+
     def __init__(
         self,
         cluster: Cluster = _DEFAULT_CLUSTER,
@@ -54,11 +60,13 @@ class Simulation:
     ) -> None:
         if not isinstance(cluster, Cluster):
             raise TypeError("cluster must be a Cluster, such as Cluster(replicas=3)")
-        self._seed = require_int("seed", seed, 0, U64_MAX)
+        self.cluster = cluster
+        self.auth_info = auth_info
+        self.seed = require_int("seed", seed, 0, U64_MAX)
         self._seeds = Random(seed)
-        self._timeline = Timeline()
-        self._scheduler = Scheduler(require_int("max_steps", max_steps, 1, U64_MAX), self._timeline)
-        self._servers = Servers(cluster, auth_info, self._new_random(), self._timeline)
+        self.timeline = Timeline()
+        self._scheduler = Scheduler(require_int("max_steps", max_steps, 1, U64_MAX), self.timeline)
+        self._servers = Servers(cluster, auth_info, self._new_random())
         self._network = Network(self._servers, self._scheduler, self._new_random(), checked)
         self._clients: list[ScriptedClient] = []
         self._first_faults = list(faults)
@@ -95,7 +103,9 @@ class Simulation:
         self._scheduler.catch_up()
         self._network.heal(faults)
 
-    def run(self, for_ms: float | None = None, *, until: Callable[[], object] = bool) -> None:
+    def run(
+        self, for_ms: float | None = None, *, until: Callable[[], object] | None = None
+    ) -> None:
         """Let `for_ms` of virtual time pass, or run until nothing is left to happen.
 
         It ends sooner once `until()` is true.
@@ -112,26 +122,6 @@ class Simulation:
         """Virtual time, from 0."""
         self._scheduler.catch_up()
         return self._scheduler.now_ms
-
-    @property
-    def seed(self) -> int:
-        """The seed that it was made with."""
-        return self._seed
-
-    @property
-    def timeline(self) -> Timeline:
-        """What has happened so far. Print it."""
-        return self._timeline
-
-    @property
-    def cluster(self) -> Cluster:
-        """The description that it was made with."""
-        return self._servers.cluster
-
-    @property
-    def auth_info(self) -> AuthKeyInfo:
-        """The key that its clients and replicas use."""
-        return self._servers.auth_info
 
     @property
     def replicas(self) -> tuple[Replica, ...]:
@@ -169,9 +159,9 @@ class Simulation:
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, IcmpError):
-            raise self._timeline._violation("icmp-is-loss", "an ICMP error ends the driver")
+            raise self.timeline._violation("icmp-is-loss", "an ICMP error ends the driver")
         if error is not None:
-            self._timeline.attach(error)
+            self.timeline.attach(error)
             return
         self.run()
         for client in self._clients:
@@ -180,7 +170,7 @@ class Simulation:
 
     def __repr__(self) -> str:
         key = "" if self.auth_info == _DEFAULT_KEY else f", auth_info={self.auth_info!r}"
-        return f"Simulation({self.cluster!r}, {self._first_faults!r}, seed={self._seed}{key})"
+        return f"Simulation({self.cluster!r}, {self._first_faults!r}, seed={self.seed}{key})"
 
     def _require_replica(self, index: int) -> int:
         return require_int("replica", index, 0, self.cluster.replicas - 1)

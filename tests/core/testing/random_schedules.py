@@ -24,6 +24,8 @@ from ratelimitly_core import (
 )
 from ratelimitly_core.errors import ERROR_FOR_STATUS
 
+from .audit import audit
+
 AES_KEY = testing.Simulation().auth_info
 KEYS = [AES_KEY, replace(AES_KEY, auth_type="cookie")]
 GUARD = Guard("database", 50, min_sample_threshold=1)
@@ -96,7 +98,7 @@ def run_schedule(seed):
         dns_ttl_ms=pick([20, 30_000]),
     )
     faults = [random_fault(random, replicas, clients) for _ in range(random.randint(1, 5))]
-    requests = []
+    requests, ttls_ms = [], []
     with testing.Simulation(cluster, faults, seed=seed, auth_info=pick(KEYS)) as simulation:
         for _ in range(clients):
             policy = RequestPolicy(
@@ -110,6 +112,8 @@ def run_schedule(seed):
                 report_delay_ms=pick([0, 10]),
             )
             requests += script(client, random)
+            ttls_ms.append(policy.calculate_horizon_ms())
+    audit(simulation, min(ttls_ms))
     return simulation, requests
 
 

@@ -32,6 +32,8 @@ from ratelimitly_core.testing import (
 )
 from ratelimitly_core.wire._envelope import envelope_for
 
+from .audit import audit
+
 KEY = Simulation().auth_info
 API = Limit("api", "2/second")
 ENDPOINTS = [ServerEndpoint(2, ("127.0.0.1", n), n, "test") for n in (1, 2, 3)]
@@ -344,10 +346,10 @@ def test_a_driver_that_sends_too_late():
 
 
 @pytest.mark.parametrize(
-    ("invariant", "faults", "requests"),
-    [("charged-once", [Duplicate("request", gap_ms=59)], 1), ("within-limit", [], 3)],
+    ("breach", "faults", "requests"),
+    [("charged twice", [Duplicate("request", gap_ms=59)], 1), ("over the limit", [], 3)],
 )
-def test_a_replica_without_a_memory(monkeypatch, invariant, faults, requests):
+def test_a_replica_without_a_memory(monkeypatch, breach, faults, requests):
     class Amnesiac:
         def __init__(self, *arguments, **options):
             self.receive_datagram = lambda data, **times: Replica(
@@ -355,10 +357,12 @@ def test_a_replica_without_a_memory(monkeypatch, invariant, faults, requests):
             ).receive_datagram(data, **times)
 
     monkeypatch.setattr(_cluster, "Replica", Amnesiac)
-    with breaks(invariant), Simulation(Cluster(1), faults) as simulation:
+    with Simulation(Cluster(1), faults) as simulation:
         client = simulation.add_client()
         for _ in range(requests):
             client.submit(API)
+    with pytest.raises(AssertionError, match=breach):
+        audit(simulation, shortest_ttl_ms=60)
 
 
 def test_a_delayed_first_send_moves_the_models_deadlines_too(rig):
