@@ -41,28 +41,40 @@ def test_the_environment_is_restored():
 """
 
 
-def test_the_installed_plugin_serves_a_users_project(tmp_path):
+NO_CLIENT_IS_LOADED = """
+import sys
+
+heavy = {
+    "cryptography",
+    "dns",
+    "hypothesis",
+    "ratelimitly._stores.memory",
+    "ratelimitly._stores.service.driver",
+    "ratelimitly.local",
+}
+assert "ratelimitly._pytest_plugin" in sys.modules and not heavy & set(sys.modules)
+"""
+
+
+def test_the_installed_plugin_loads_no_client_and_serves_a_users_project(tmp_path):
+    (tmp_path / "conftest.py").write_text(NO_CLIENT_IS_LOADED)
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
     printed = run_pytest(tmp_path, "--strict-markers", RATELIMITLY_AUTH_KEY="mine")
     assert "5 passed" in printed, printed
 
 
-def test_loading_the_plugin_loads_no_client():
-    program = "import sys, ratelimitly._pytest_plugin; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    heavy = {
-        "cryptography",
-        "dns",
-        "hypothesis",
-        "ratelimitly._stores.memory",
-        "ratelimitly._stores.service.driver",
-        "ratelimitly.local",
-    }
-    assert "pytest" in loaded and not heavy & loaded
-
-
 def run_pytest(folder, *arguments, **variables):
-    command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", *arguments]
+    """Ours is loaded by its entry point's name. The other plugins are slow to load."""
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    command = [
+        sys.executable,
+        "-B",
+        "-m",
+        "pytest",
+        "-pratelimitly",
+        "-pno:cacheprovider",
+        *arguments,
+    ]
     run = subprocess.run(
         command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
     )
@@ -87,10 +99,5 @@ def pytest_collection_modifyitems(items):
 def test_the_example_project_passes_in_every_order(tmp_path):
     project = shutil.copytree(ROOT / "docs" / "examples" / "fastapi_project", tmp_path / "project")
     (project / "conftest.py").write_text(EVERY_ORDER)
-    printed = run_pytest(
-        project,
-        "-pratelimitly",
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",  # the others are slow to load
-        RATELIMITLY_AUTH_KEY="a key from the developer's shell",
-    )
+    printed = run_pytest(project, RATELIMITLY_AUTH_KEY="a key from the developer's shell")
     assert "18 passed" in printed and "reset before each test" in printed, printed

@@ -77,13 +77,14 @@ async def a_timer_fires_at_its_time(world: World) -> None:
         )
 
 
-async def call_soon_wakes_a_sleeping_loop(world: World) -> None:
+async def close_works_from_another_thread(world: World) -> None:
+    world.mute()
     async with world.client() as client:
-        runtime = _runtime_of(client)
-        signal = runtime.new_signal()
-        with _promptly("call_soon() from another thread to wake the loop", after=0.05):
-            in_native_thread(lambda: runtime.call_soon(signal.set), after=0.05)
-            await _wait(runtime, signal, 0.1 + PROMPT)
+        await world.finish(client.warm_up())
+        # Awaited directly, as the polling of `finish` would wake the loop.
+        with _promptly("call_soon() to wake the loop", after=0.1), expect.raises(ClientClosed):
+            in_native_thread(client.close, after=0.1)
+            await client.check(ORDERS)
 
 
 async def call_soon_runs_its_callback_later_and_on_the_loop(world: World) -> None:
@@ -263,17 +264,7 @@ async def pitfall_the_wall_clock_steps(world: World) -> None:
             await _time_out(world, client)
 
 
-# call_soon and run_in_worker
-
-
-async def close_works_from_another_thread(world: World) -> None:
-    world.mute()
-    async with world.client() as client:
-        await world.finish(client.warm_up())
-        # Awaited directly, as the polling of `finish` would wake the loop.
-        with _promptly("call_soon() to wake the loop", after=0.1), expect.raises(ClientClosed):
-            in_native_thread(client.close, after=0.1)
-            await client.check(ORDERS)
+# run_in_worker
 
 
 async def first_callers_share_one_lookup_that_blocks_nothing_else(world: World) -> None:
