@@ -19,7 +19,8 @@ def test_a_broken_driver_is_caught_within_100_examples(driver):
     assert caught.value.__notes__[0].startswith("Timeline:")
 
 
-@pytest.mark.parametrize("name", CORRECT)
+# The other correct drivers are milder forms of these, or have tests of their own.
+@pytest.mark.parametrize("name", ["rounding", "ours-harsh", "ours-on-asyncio"])
 def test_a_correct_driver_passes(name):
     search(CORRECT[name], max_examples=settings().max_examples // 4)
 
