@@ -155,8 +155,14 @@ class BaseClient:
         return self._intercept(self._store().peek(query), query, "peek")
 
     def _acquire(
-        self, items: Items, label: str | None, timeout: float | None, on_no_decision: OnNoDecision
+        self,
+        items: Items,
+        label: str | None,
+        timeout: float | None,
+        on_no_decision: OnNoDecision,
+        take: Callable[[Query], Any] | None = None,
     ) -> Steps[Decision]:
+        """With `take`, the call waits in this client's line, but asks in its own way."""
         require_choice(on_no_decision, ("fail", "wait"))
         limits, guards, _, _ = read_query(items, label, None, self.auth_info)
         if timeout is not None:
@@ -172,7 +178,7 @@ class BaseClient:
             queue = store.new_queue(runtime)
         query, horizon_ms = (limits, guards, label, timeout), store.settings.horizon_ms()
         call = AcquireCall(query, on_no_decision, caller, horizon_ms, runtime.now_ms())
-        return (yield from queue.acquire(call, self._take, partial(_sleep, runtime)))
+        return (yield from queue.acquire(call, take or self._take, partial(_sleep, runtime)))
 
     def _spend(self, amounts: list[Amount]) -> Steps[Spent]:
         store, amounts = self._store(), [each for each in amounts if each[1]]

@@ -108,11 +108,29 @@ class AsyncioRuntime(AsyncRuntime):
         return None
 
     def spawn(self, job: Callable[[], Any]) -> Callback:
+        is_withdrawn = False
+
+        async def run() -> None:
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError:
+                if is_withdrawn:
+                    raise
+                task.uncancel()  # a shutdown's, which the job would never have heard of
+            await job()
+
+        def cancel() -> None:
+            nonlocal is_withdrawn
+            is_withdrawn = True
+            task.cancel()
+
+        coroutine = run()
+        coroutine.send(None)  # into its `try`, as a task can be cancelled before its first step
         # Not create_task: an eager task factory would run the job inside its spawner's own step.
-        task = asyncio.Task(job(), loop=self._loop)
+        task = asyncio.Task(coroutine, loop=self._loop)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return task.cancel
+        return cancel
 
     @asynccontextmanager
     async def running_jobs(self) -> AsyncIterator[None]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from ratelimitly_core import Decision, Guard, Limit
-from ratelimitly_core.arguments import Query, split
+from ratelimitly_core.arguments import split
 from ratelimitly_core.checks import require_number
 from ratelimitly_core.no_decision import OnNoDecision, require_choice
 from ratelimitly_core.outbound import (
@@ -24,7 +24,7 @@ from ratelimitly_core.outbound import (
 from ratelimitly_core.steps import Steps
 
 from .._client.asynchronous import AsyncClient
-from .._client.base import BaseClient, Items
+from .._client.base import Items
 from .._client.runners import run, run_async
 from .._client.sync import SyncClient
 from .._decorating import is_async
@@ -106,8 +106,10 @@ class RequestLimiter:
         def acquire(
             items: Items, timeout: float | None, choice: OnNoDecision, ask: Callable[[], Steps[Any]]
         ) -> Steps[Decision]:
-            asker = _CustomAsker(client, lambda: runner(ask()))
-            return asker._acquire(items, None, timeout, choice)
+            steps: Steps[Decision] = client._acquire(
+                items, None, timeout, choice, lambda _: runner(ask())
+            )
+            return steps
 
         def warn(message: str) -> None:
             if line := throttle.admit("outage", message, client._now_ms()):
@@ -143,17 +145,6 @@ class RequestLimiter:
 def _enter_slot(gate: Gate | AsyncGate, timeout: float | None) -> Any:
     slot = gate.slot(timeout)
     return slot.__aenter__() if isinstance(slot, AsyncSlot) else slot.__enter__()
-
-
-class _CustomAsker(BaseClient):
-    """Waits in another client's line for `acquire`, but calls `ask` when its turn comes."""
-
-    def __init__(self, client: BaseClient, ask: Callable[[], Any]) -> None:
-        super().__init__(client._session, client)
-        self._ask = ask
-
-    def _take(self, query: Query) -> Any:
-        return self._ask()
 
 
 class HttpExchange:

@@ -25,7 +25,7 @@ from .._runtimes.base import LONGEST_WAIT_SECONDS, ROUNDING_SECONDS, SyncRuntime
 from .._runtimes.threads import ThreadRuntime
 from ._coordinator import Coordinator
 from ._quota import Quota, policy_for
-from ._undelivered import is_cancellation, is_marked, mark
+from ._undelivered import attach, is_cancellation, is_marked, mark
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -196,6 +196,7 @@ class BaseWriter(Generic[T]):
             f"a sink writer stopped ({reason}); "
             f"undelivered_records(error) has {len(records)} records from it"
         )
+        attach(error, records, message)
         if is_cancellation(error):
             raise self._new_error(message, records) from reason and reason.__cause__
         run_notices([partial(logger.warning, "%s", message)])

@@ -5,6 +5,7 @@ inside. So the records go on each of those too.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ratelimitly_core.flow import SinkError, leaves_of
@@ -18,7 +19,7 @@ def undelivered_records(error: BaseException) -> list[Any]:
 
     It looks inside exception groups, and along causes and contexts. Each writer's records come
     once, in the order written. So an earlier failure's records come too, if that failure was still
-    being handled. A `SinkError`'s own `undelivered_records` has only those of one writer.
+    being handled. The attribute `error.undelivered_records` has only the innermost writer's.
     """
     related = list(_related(error))
     found: dict[object, list[Any]] = {}
@@ -46,6 +47,15 @@ def mark(error: BaseException, writer: object, records: list[Any]) -> None:
 
 def is_marked(error: BaseException, writer: object) -> bool:
     return writer in vars(error).get(_BY_WRITER, ())
+
+
+def attach(error: BaseException, records: list[Any], note: str) -> None:
+    """Set the attribute `undelivered_records`, or add `note` if another writer has."""
+    with suppress(AttributeError):  # a frozen exception
+        if hasattr(error, "undelivered_records"):
+            error.add_note(note)
+    for each in _members(error):
+        vars(each).setdefault("undelivered_records", records)
 
 
 def _related(error: BaseException) -> Iterator[BaseException]:

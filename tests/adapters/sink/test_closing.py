@@ -102,7 +102,8 @@ async def test_an_anyio_scope_delivers_and_raises_too():
     assert caught.value.undelivered_records == list(range(10, 15))
 
 
-def test_the_end_of_asyncio_run_cancels_every_task_and_loses_nothing():
+@pytest.mark.parametrize("turns", [0, 3], ids=["before send starts", "during send"])
+def test_the_end_of_asyncio_run_cancels_every_task_and_loses_nothing(turns):
     destination, tasks = SlowDestination(0.01), []
 
     async def background():
@@ -112,7 +113,7 @@ def test_the_end_of_asyncio_run_cancels_every_task_and_loses_nothing():
 
     async def main():
         tasks.append(asyncio.create_task(background()))
-        for _ in range(3):
+        for _ in range(turns):
             await asyncio.sleep(0)
 
     asyncio.run(main())

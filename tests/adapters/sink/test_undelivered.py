@@ -41,7 +41,7 @@ def test_records_survive_nested_nurseries(kind):
 
     with pytest.raises(BaseExceptionGroup) as caught:
         trio.run(main)
-    assert sink.undelivered_records(caught.value.exceptions[0].exceptions[0]) == list(range(15))
+    assert caught.value.exceptions[0].exceptions[0].undelivered_records == list(range(15))
     assert sink.undelivered_records(caught.value) == list(range(15))
 
 
@@ -55,6 +55,7 @@ async def test_each_part_that_except_star_catches_has_the_records():
         caught.append(group)
     except* OSError as group:
         caught.append(group)
+    assert [group.exceptions[0].undelivered_records for group in caught] == [[1, 1, 2]] * 2
     assert [sink.undelivered_records(group) for group in caught] == [[1, 1, 2]] * 2
 
 
@@ -149,7 +150,7 @@ class TestAsyncCallback:
             async with writer_for(hang, take, request_timeout_ms=20) as writer:
                 await writer.write(1)
                 raise KeyError
-        assert sink.undelivered_records(caught.value) == [1]
+        assert caught.value.undelivered_records == [1]
 
     async def test_one_that_raises_leaves_the_records_on_the_error(self):
         async def take(records, error):
