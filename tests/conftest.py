@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.programs import start_fork_servers
 from tests.support.redis_server import RedisServer
 from tests.support.site import loopback_guard
 
@@ -18,8 +19,26 @@ settings.load_profile("quick")
 sys.dont_write_bytecode = False
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """So that the workers share them."""
+    start_fork_servers()
+
+
 def pytest_sessionstart():
     gc.disable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Workers take turns at each file, so that only the first compiles it and what it imports."""
+    if sys.platform == "win32" or not isinstance(collector, pytest.Module):
+        return (yield)
+    import fcntl
+
+    with collector.path.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return (yield)
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ratelimitly.local import LocalCluster
+from tests.support.programs import run_source, source_of_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,13 +38,7 @@ def test_the_code_runs(page, tmp_path):
     code = "\n\n".join(blocks_of(page))
     script.write_text(code if "Simulat" in code else PATIENT_DEFAULT + code, encoding="utf-8")
     with LocalCluster() as cluster:
-        done = subprocess.run(
-            [sys.executable, script],
-            cwd=tmp_path,
-            env={**os.environ, **cluster.environ},
-            capture_output=True,
-            text=True,
-        )
+        done = run_source(source_of_script(script), cwd=tmp_path, cluster=cluster)
     assert done.returncode == 0, done.stderr
 
 

@@ -486,11 +486,7 @@ def test_a_silent_server_of_the_systems_is_passed_over_for_the_next(server, monk
     assert warm_up() == 1
 
 
-def leave_a_target_hanging(runtime, patched):
-    if patched:
-        from gevent import monkey
-
-        monkey.patch_all()
+def leave_a_target_hanging(runtime):
     import importlib
     import logging
     import os
@@ -514,12 +510,12 @@ def leave_a_target_hanging(runtime, patched):
 
 
 @pytest.mark.parametrize(
-    ("runtime", "patched"), [("gevent", True), ("gevent", False), ("blocking", True)]
+    ("runtime", "kind"), [("gevent", "patched"), ("gevent", "gevent"), ("blocking", "patched")]
 )
-def test_under_gevent_a_hung_target_costs_no_other_and_leaks_nothing(server, runtime, patched):
+def test_under_gevent_a_hung_target_costs_no_other_and_leaks_nothing(server, runtime, kind):
     list_targets(server, 2)
     server.tamper = only_for(["s-1"], FAILURES["silence"])
-    run_forked(leave_a_target_hanging, runtime, patched, fresh=patched)
+    run_forked(leave_a_target_hanging, runtime, kind=kind)
 
 
 def exit_while_the_system_hangs(port):

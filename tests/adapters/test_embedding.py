@@ -18,7 +18,7 @@ from ratelimitly.local import LocalCluster, memory
 from tests.adapters.conformance.runtimes import Selectors
 from tests.adapters.conformance.test_conformance import needs_qt
 from tests.adapters.conformance.world import HOURLY, ORDERS, PATIENT, Tap
-from tests.support.programs import ROOT, run_alone, run_python
+from tests.support.programs import ROOT, run_forked, run_script
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -277,7 +277,7 @@ def test_the_example_runs_on_public_names(loop, printed, cluster, monkeypatch):
     monkeypatch.setenv("RATELIMITLY_UNIT_MS", "600")
     monkeypatch.setenv("QT_QPA_PLATFORM", "offscreen")
     example = EXAMPLES / f"runtime_{loop}.py"
-    assert run_python(example, cluster=cluster).splitlines() == printed
+    assert run_script(example, cluster=cluster).splitlines() == printed
     assert not re.search(r"\._[a-z]", example.read_text())
 
 
@@ -307,4 +307,4 @@ def use_a_gate_and_a_writer():
 
 
 def test_a_users_runtime_serves_a_gate_and_a_writer():
-    assert run_alone(use_a_gate_and_a_writer).split() == ["a", "b"]
+    assert run_forked(use_a_gate_and_a_writer).split() == ["a", "b"]

@@ -1,52 +1,99 @@
 """Imports the slow libraries once, and then runs each program that it is sent in a forked child.
 
-A request is a line of JSON. The answers are a line with the child's id, and one with its exit code.
-The child ends as any script does, with exit handlers and finalizers, which multiprocessing's fork
-server would skip. gevent is left out, as the clients act on whether it has been imported.
+`python -m tests.support.fork_server KIND DESCRIPTOR` serves a Unix datagram socket until its
+standard input ends. A request is JSON, with a pipe and the child's descriptors attached. The pipe
+gets a line with the child's id, and one with its exit code. The child ends as any script does, with
+exit handlers and finalizers, which multiprocessing's fork server would skip.
+
+The clients act on whether gevent has been imported, and has patched, so each state has a server.
 """
 
+import fcntl
 import gc
 import importlib
 import json
 import os
+import socket
 import sys
 import types
 
-PRELOADED = (
-    "anyio",
-    "asyncio",
-    "trio",
+# Taken before gevent patches them: its own would start a hub, which every child would inherit.
+from os import close, fork, waitpid
+from select import select
+
+COMMON = (
     "ratelimitly.blocking",
     "ratelimitly._stores.redis.store",
     "ratelimitly._stores.service.dns_queries",
     "ratelimitly._stores.service.store",
     "cryptography.hazmat.primitives.ciphers.aead",
-    "tests.adapters.conformance.runtimes",
+    "tests.adapters.conformance.worker",
 )
+PRELOADED = {
+    "plain": ("ratelimitly.anyio", "ratelimitly.asyncio", "ratelimitly.trio", *COMMON),
+    "gevent": ("ratelimitly.gevent", *COMMON),
+    "patched": ("ratelimitly.gevent", *COMMON),
+}
 
 
-def serve():
-    """Returns only in a child, with its request."""
-    for line in sys.stdin:
-        if (pid := os.fork()) == 0:
-            return json.loads(line)
-        print(pid, flush=True)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
-    os._exit(0)
+def preload(kind):
+    gc.disable()
+    if kind == "patched":
+        importlib.import_module("gevent.monkey").patch_all()
+    for name in PRELOADED[kind]:
+        importlib.import_module(name)
+    assert ("gevent" in sys.modules) == (kind != "plain")
+    gc.freeze()  # or each child's collections would copy all of this memory
+    gc.enable()
 
 
-def run(source, environ, stdout, stderr):
-    for descriptor, path in enumerate([os.devnull, stdout, stderr]):
-        with open(path, "a" if descriptor else "r") as file:
-            os.dup2(file.fileno(), descriptor)
+def serve(kind, requests):
+    """Returns only in a child, with its request and its descriptors."""
+    is_loaded, waiters = False, []
+    while True:
+        must_end = sys.stdin in select([sys.stdin, requests], [], [])[0]
+        waiters = [each for each in waiters if not waitpid(each, os.WNOHANG)[0]]
+        if must_end:
+            os._exit(0)
+        if not is_loaded:
+            preload(kind)
+            is_loaded = True
+        request, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 16)
+        if (waiter := fork()) == 0:
+            requests.close()
+            fork_and_wait(answers=descriptors[0])
+            return json.loads(request), descriptors[1:]
+        waiters.append(waiter)
+        for each in descriptors:
+            close(each)
+
+
+def fork_and_wait(answers):
+    """Returns only in the child."""
+    if pid := fork():
+        os.write(answers, b"%d\n" % pid)
+        os.write(answers, b"%d\n" % os.waitstatus_to_exitcode(waitpid(pid, 0)[1]))
+        os._exit(0)
+    close(answers)
+
+
+def renumber(descriptors, numbers):
+    out_of_the_way = [fcntl.fcntl(each, fcntl.F_DUPFD, max(numbers) + 1) for each in descriptors]
+    for each in descriptors:
+        close(each)
+    for each, number in zip(out_of_the_way, numbers, strict=True):
+        os.dup2(each, number)
+        close(each)
+
+
+def run(request, descriptors):
+    renumber(descriptors, request["numbers"])
+    os.chdir(request["cwd"])
     os.environ.clear()
-    os.environ.update(environ)
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    exec(source, vars(main))
+    os.environ.update(request["environ"])
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    exec(request["source"], vars(module))
 
 
 if __name__ == "__main__":
-    for name in PRELOADED:
-        importlib.import_module(name)
-    gc.freeze()  # or each child's collections would copy all of this memory
-    run(**serve())
+    run(*serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))

@@ -5,16 +5,14 @@ Pick some with `-k "trio and pitfall"`.
 
 import json
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from ratelimitly.testing.conformance import SCENARIOS
 from ratelimitly.testing.conformance._runner import scenarios_in
+from tests.support.programs import kind_for, run_source
 
 from . import closing, protocol, sharing
 from .runtimes import HARNESSES
@@ -46,12 +44,8 @@ def cases():
 
 
 def run_worker(runtime, names):
-    done = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.worker", runtime, *names],
-        cwd=Path(__file__).parents[3],
-        capture_output=True,
-        text=True,
-    )
+    source = f"from {__package__}.worker import main; main(*{[runtime, *names]})"
+    done = run_source(source, kind=kind_for(runtime), timeout=None)  # it has a watchdog
     failures = dict.fromkeys(names, f"the worker ended before this scenario did:\n{done.stderr}")
     failures.update(json.loads(line) for line in done.stdout.splitlines())
     # A crash in a thread or a callback fails no scenario.

@@ -1,16 +1,9 @@
-"""Runs scenarios under one runtime: `python -m tests.adapters.conformance.worker RUNTIME NAME...`.
+"""Runs scenarios under one runtime.
 
 Each runtime has a process of its own, because gevent's patches and a missing `poll` can't be
 undone. It prints a line of JSON for each scenario: the name, and the failure or null.
 The runtime `broken` stands for whichever one is made to fail that scenario.
 """
-
-import sys
-
-if sys.argv[1].endswith("_patched"):
-    from gevent import monkey
-
-    monkey.patch_all()
 
 import faulthandler
 import json
@@ -38,7 +31,7 @@ def main(runtime_name, *names):
         World.patience = 1.5  # longer than any sound call takes
     else:
         harness = HARNESSES[runtime_name]()
-    for name in names or SCENARIOS:
+    for name in names:
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         failure = None
         if runtime_name == "broken":
@@ -53,6 +46,3 @@ def main(runtime_name, *names):
         except BaseException:
             failure = traceback.format_exc()
         print(json.dumps([name, failure]), flush=True)
-
-
-main(*sys.argv[1:])

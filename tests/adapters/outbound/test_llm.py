@@ -10,7 +10,7 @@ import pytest
 from ratelimitly import Limit
 from ratelimitly.blocking import Client
 from tests.adapters.virtual import sync_client
-from tests.support.programs import ROOT, run_python
+from tests.support.programs import ROOT, run_script
 
 EXAMPLE = ROOT / "docs" / "examples" / "openai_fleet.py"
 QUESTION = {"model": "mock", "max_tokens": 300}
@@ -80,7 +80,7 @@ def test_a_large_image_and_a_redirect_are_charged_what_they_cost(example):
 
 def test_three_processes_use_the_token_budget_and_get_no_429(redis_url, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    output = run_python(EXAMPLE, redis_url, "--windows=2")
+    output = run_script(EXAMPLE, redis_url, "--windows=2")
     _, refused, overestimate, percent = (
         float(line.rpartition(": ")[2]) for line in output.splitlines()
     )

@@ -6,14 +6,12 @@ import pytest
 
 from tests.support.programs import run_alone, run_forked
 
-patched_or_not = pytest.mark.parametrize("patched", [False, True], ids=["unpatched", "patched"])
+patched_or_not = pytest.mark.parametrize(
+    "kind", ["gevent", "patched"], ids=["unpatched", "patched"]
+)
 
 
-def kill_greenlets(patched):
-    from gevent import monkey
-
-    if patched:
-        monkey.patch_all()
+def kill_greenlets():
     import gevent
 
     from ratelimitly.gevent import Client
@@ -41,8 +39,8 @@ def kill_greenlets(patched):
 
 
 @patched_or_not
-def test_a_killed_greenlet_sends_no_more_and_disturbs_no_other(cluster, patched):
-    run_forked(kill_greenlets, patched, cluster=cluster, fresh=patched)
+def test_a_killed_greenlet_sends_no_more_and_disturbs_no_other(cluster, kind):
+    run_forked(kill_greenlets, cluster=cluster, kind=kind)
 
 
 def patch_late(module, used_before):
@@ -92,16 +90,14 @@ def use_from_two_threads():
 
 
 def test_a_second_threads_hub_is_refused(cluster):
-    refusal, *after_close = run_forked(use_from_two_threads, cluster=cluster).splitlines()
+    refusal, *after_close = run_forked(
+        use_from_two_threads, cluster=cluster, kind="gevent"
+    ).splitlines()
     assert "another thread's hub" in refusal
     assert after_close == ["(-6, None)"] * 2
 
 
-def look_up_with_a_busy_thread_pool(patched):
-    from gevent import monkey
-
-    if patched:
-        monkey.patch_all()
+def look_up_with_a_busy_thread_pool():
     import os
 
     import gevent
@@ -121,8 +117,8 @@ def look_up_with_a_busy_thread_pool(patched):
 
 
 @patched_or_not
-def test_lookups_neither_wait_for_the_hubs_thread_pool_nor_leak(cluster, patched):
-    run_forked(look_up_with_a_busy_thread_pool, patched, cluster=cluster, fresh=patched)
+def test_lookups_neither_wait_for_the_hubs_thread_pool_nor_leak(cluster, kind):
+    run_forked(look_up_with_a_busy_thread_pool, cluster=cluster, kind=kind)
 
 
 def interrupt_at_random(interrupts):
@@ -174,7 +170,7 @@ def interrupt_at_random(interrupts):
 
 
 def test_sigint_at_random_moments_hangs_no_greenlet(cluster):
-    run_forked(interrupt_at_random, 60, cluster=cluster)
+    run_forked(interrupt_at_random, 60, cluster=cluster, kind="gevent")
 
 
 def wait_for_ever_for_a_lookup():
@@ -193,7 +189,7 @@ def wait_for_ever_for_a_lookup():
 
 
 def test_the_hub_waits_for_a_lookup_that_has_no_time_limit(cluster):
-    assert run_forked(wait_for_ever_for_a_lookup, cluster=cluster) == "True\n"
+    assert run_forked(wait_for_ever_for_a_lookup, cluster=cluster, kind="gevent") == "True\n"
 
 
 def exit_around_a_lookup(patched, moment):
@@ -243,9 +239,9 @@ def exit_around_a_lookup(patched, moment):
 
 @patched_or_not
 @pytest.mark.parametrize("moment", ["during", "after"])
-def test_no_lookup_is_left_in_its_hub_at_exit(cluster, patched, moment):
+def test_no_lookup_is_left_in_its_hub_at_exit(cluster, kind, moment):
     """CPython would unwind that thread through greenlet's code, which crashes now and then."""
-    assert run_alone(exit_around_a_lookup, patched, moment, cluster=cluster) == "0\n"
+    assert run_alone(exit_around_a_lookup, kind == "patched", moment, cluster=cluster) == "0\n"
 
 
 def check_from_a_late_exit_handler():

@@ -4,13 +4,13 @@ import http.client
 import json
 import os
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import pytest
+
+from tests.support.programs import source_of_module, started
 
 APP = """
 import json, os
@@ -34,19 +34,15 @@ def gunicorn(folder, worker_class, environ):
     """Yields the port. HOME is moved, as gunicorn may keep a control socket there."""
     with socket.create_server(("127.0.0.1", 0)) as listener, open(folder / "log", "w") as log:
         options = ["--preload", "-w2", f"-k{worker_class}", f"-bfd://{listener.fileno()}"]
-        server = subprocess.Popen(
-            [sys.executable, "-m", "gunicorn", *options, "--graceful-timeout=2", "app:app"],
-            cwd=folder,
-            env={**os.environ, **environ, "HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)},
-            pass_fds=[listener.fileno()],
-            stderr=log,
-        )
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.terminate()
-            server.wait(20)
-            print((folder / "log").read_text())
+        source = source_of_module("gunicorn", *options, "--graceful-timeout=2", "app:app")
+        environ = {**os.environ, **environ, "HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)}
+        with started(source, environ, log, log, cwd=folder, pass_fds=[listener.fileno()]) as server:
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                server.terminate()
+                server.wait(20)
+                print((folder / "log").read_text())
 
 
 def get(port):

@@ -3,7 +3,7 @@
 import pytest
 
 from ratelimitly.local import LocalCluster
-from tests.support.programs import run_forked
+from tests.support.programs import kind_for, run_forked
 
 LANE, KEEPER, BATCHED = {}, {"max_in_flight": 2}, {"report_delay_ms": 5}
 MEMORY = {"auth_key": "memory://"}
@@ -22,7 +22,9 @@ def call_in_faults(program, *arguments):
 
 
 def run(program, *arguments, cluster):
-    return list(map(int, run_forked(call_in_faults, program, *arguments, cluster=cluster).split()))
+    kind = "gevent" if "gevent" in arguments else "plain"
+    printed = run_forked(call_in_faults, program, *arguments, cluster=cluster, kind=kind)
+    return list(map(int, printed.split()))
 
 
 SYNC_CLIENTS = [
@@ -81,7 +83,10 @@ def collect_garbage_that_calls(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_finalizers_call_never_hangs(cluster, runtime):
-    assert run_forked(collect_garbage_that_calls, runtime, cluster=cluster) == "300 True\n"
+    assert (
+        run_forked(collect_garbage_that_calls, runtime, cluster=cluster, kind=kind_for(runtime))
+        == "300 True\n"
+    )
 
 
 def call_from_an_argument(runtime):
@@ -96,7 +101,9 @@ def call_from_an_argument(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_generator_among_the_arguments_may_call_the_client(cluster, runtime):
-    assert run_forked(call_from_an_argument, runtime, cluster=cluster) == "2\n"
+    assert (
+        run_forked(call_from_an_argument, runtime, cluster=cluster, kind=kind_for(runtime)) == "2\n"
+    )
 
 
 def acquire_in_a_handler(runtime):
@@ -114,7 +121,7 @@ def acquire_in_a_handler(runtime):
 
 @pytest.mark.parametrize("runtime", ["blocking", "gevent"])
 def test_a_handler_does_not_wait_behind_the_acquire_that_it_interrupts(cluster, runtime):
-    printed = run_forked(acquire_in_a_handler, runtime, cluster=cluster)
+    printed = run_forked(acquire_in_a_handler, runtime, cluster=cluster, kind=kind_for(runtime))
     assert sorted(printed.splitlines()) == ["inner True", "outer True"]
 
 

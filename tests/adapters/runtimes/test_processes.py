@@ -5,14 +5,10 @@ import sysconfig
 import pytest
 
 from tests.adapters.conformance.world import Stopwatch
-from tests.support.programs import run_forked
+from tests.support.programs import kind_for, run_forked
 
 
 def fork_and_share_a_client(runtime_name, with_hooks):
-    if runtime_name.endswith("_patched"):
-        from gevent import monkey
-
-        monkey.patch_all()
     import ctypes
     import os
     import signal
@@ -72,8 +68,8 @@ def fork_and_share_a_client(runtime_name, with_hooks):
 def test_pitfall_a_client_made_before_fork(cluster, runtime, with_hooks):
     if not with_hooks and sysconfig.get_config_var("Py_GIL_DISABLED"):
         pytest.skip("free-threaded CPython itself crashes after a fork that it isn't told of")
-    fresh = runtime.endswith("_patched")
-    printed = run_forked(fork_and_share_a_client, runtime, with_hooks, cluster=cluster, fresh=fresh)
+    kind = kind_for(runtime)
+    printed = run_forked(fork_and_share_a_client, runtime, with_hooks, cluster=cluster, kind=kind)
     assert printed.count("worked") == 2
     assert cluster.replicas[0].statistics().samples == 1  # the parent's batch left only once
 
@@ -138,10 +134,6 @@ def test_pitfall_a_client_made_before_fork_starts_in_each_process(cluster, runti
 
 
 def exit_with_a_lookup_hanging(runtime_name):
-    if runtime_name.endswith("_patched"):
-        from gevent import monkey
-
-        monkey.patch_all()
     import time
 
     from tests.adapters.conformance.runtimes import RUNTIMES
@@ -157,7 +149,7 @@ def exit_with_a_lookup_hanging(runtime_name):
 @pytest.mark.parametrize("runtime", ["blocking", "asyncio", "trio", "gevent", "gevent_patched"])
 def test_a_hung_lookup_holds_up_neither_close_nor_exit(cluster, runtime):
     watch = Stopwatch()
-    run_forked(exit_with_a_lookup_hanging, runtime, cluster=cluster, fresh="patched" in runtime)
+    run_forked(exit_with_a_lookup_hanging, runtime, cluster=cluster, kind=kind_for(runtime))
     assert watch.seconds < 40
 
 

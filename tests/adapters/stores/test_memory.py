@@ -16,7 +16,7 @@ from ratelimitly.local import memory
 from ratelimitly.web import Judge
 from ratelimitly_core.ledger import Ledger
 from tests.adapters.web.helpers import environ_for
-from tests.support.programs import run_forked
+from tests.support.programs import kind_for, run_forked
 
 HOURLY = Limit("orders", "5/hour")
 
@@ -37,10 +37,6 @@ def use_the_store(name):
     import sys
     import threading
 
-    if name.endswith("_patched"):
-        from gevent import monkey
-
-        monkey.patch_all()
     from ratelimitly import ClientClosed, Guard, Limit
     from ratelimitly.local import memory
     from tests.adapters.conformance.runtimes import RUNTIMES
@@ -99,7 +95,7 @@ def use_the_store(name):
     "blocking asyncio trio anyio_asyncio anyio_trio gevent blocking_patched twisted".split(),  # noqa: SIM905
 )
 def test_every_runtime_decides_and_wakes_with_no_socket_or_thread(name):
-    [line] = run_forked(use_the_store, name, fresh=name.endswith("_patched")).splitlines()
+    [line] = run_forked(use_the_store, name, kind=kind_for(name)).splitlines()
     assert line.count("this process only") == 1
 
 

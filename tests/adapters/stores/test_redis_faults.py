@@ -13,7 +13,7 @@ from ratelimitly import ClientClosed, Denied, Limit, NoDecision, TimedOut
 from ratelimitly.asyncio import Client as AsyncClient
 from ratelimitly.blocking import Client
 from tests.adapters.conformance.runtimes import RUNTIMES
-from tests.support.programs import run_forked
+from tests.support.programs import kind_for, run_forked
 from tests.support.redis_server import PATIENT, RedisServer, free_port, wait_until
 
 ORDERS = Limit("orders", "5/hour")
@@ -287,10 +287,6 @@ def test_a_forked_child_makes_its_own_connection(redis_url):
 
 
 def share_a_limit(name, url):
-    if name.endswith("_patched"):
-        from gevent import monkey
-
-        monkey.patch_all()
     from tests.adapters.conformance.runtimes import RUNTIMES
 
     runtime = RUNTIMES[name]()
@@ -309,5 +305,5 @@ def share_a_limit(name, url):
 
 @pytest.mark.parametrize("name", sorted(RUNTIMES.keys() - {"threads", "threads_no_poll", "qt"}))
 def test_every_runtime_shares_a_limit(name, redis_url):
-    printed = run_forked(share_a_limit, name, redis_url, fresh=name.endswith("_patched"))
+    printed = run_forked(share_a_limit, name, redis_url, kind=kind_for(name))
     assert printed == "True True True False\n"

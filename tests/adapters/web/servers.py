@@ -4,13 +4,13 @@ import json
 import os
 import re
 import socket
-import subprocess
-import sys
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+
+from tests.support.programs import source_of_module, started
 
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
 
@@ -58,21 +58,15 @@ def running(command, url, folder):
     log = folder / "log"
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command.format(fd=listener.fileno()).split()],
-            cwd=EXAMPLES,
-            # gunicorn keeps a control socket under one of these two.
-            env={
-                **os.environ,
-                "RATELIMITLY_AUTH_KEY": url,
-                "HOME": folder,
-                "XDG_RUNTIME_DIR": folder,
-            },
-            pass_fds=[listener.fileno()],
-            stdout=stack.enter_context(log.open("w")),
-            stderr=subprocess.STDOUT,
+        source = source_of_module(*command.format(fd=listener.fileno()).split())
+        # gunicorn keeps a control socket under one of these two.
+        folders = dict.fromkeys(["HOME", "XDG_RUNTIME_DIR"], str(folder))
+        environ = {**os.environ, "RATELIMITLY_AUTH_KEY": url, **folders}
+        output = stack.enter_context(log.open("w"))
+        process = stack.enter_context(
+            started(source, environ, output, output, cwd=EXAMPLES, pass_fds=[listener.fileno()])
         )
-        stack.enter_context(process)
+        stack.callback(process.wait)
         stack.callback(process.terminate)
         site = Site(listener.getsockname()[1])
         site.workers = int(found[1]) if (found := re.search(r"--workers (\d)", command)) else 1
