@@ -310,3 +310,21 @@ def test_reset_empties_the_buckets_and_keeps_what_clients_know():
         assert (cluster.endpoints, cluster.environ) == known
         oldest = cluster.replicas[0]
         assert (len(oldest.charges), oldest.statistics().denied) == (1, 0)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="descriptors can't be listed")
+def test_a_query_over_tcp_under_gevent_leaves_no_descriptor_open():
+    # libuv, gevent's default on Windows, opens descriptors as soon as a thread has a hub.
+    script = f"""
+import gevent; gevent.config.loop = "libuv"
+{PATCH}
+import os, dns.message, dns.query
+from ratelimitly.local import LocalCluster
+query = dns.message.make_query("_ratelimitly._udp.x.test", "SRV")
+for _ in range(3):
+    with LocalCluster() as cluster:
+        dns.query.tcp(query, "127.0.0.1", 20, int(cluster.dns_server.split(":")[1]))
+    print(len(os.listdir("/proc/self/fd")))
+"""
+    first, *later = run_script(script)
+    assert later == [first, first]

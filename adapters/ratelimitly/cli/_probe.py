@@ -5,9 +5,10 @@ import socket
 import statistics
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from math import inf
 
 from ratelimitly_core import (
     AuthKeyInfo,
@@ -18,8 +19,9 @@ from ratelimitly_core import (
     ServerEndpoint,
     default_request_policy,
 )
-from ratelimitly_core.engine import MAX_ENDPOINTS
 from ratelimitly_core.testing import read_header
+
+from .._stores.service.side_by_side import Job, run_side_by_side
 
 _PROBE_GAP_S = 0.03
 _CLOSED_PORT_WAIT_S = 1.0
@@ -56,9 +58,9 @@ def measure(
     auth_info: AuthKeyInfo, endpoints: Sequence[ServerEndpoint], probes: int, timeout_s: float
 ) -> list[Measurement]:
     """Send `probes` requests to each endpoint, and wait up to `timeout_s` after the last."""
-    probers = [_Prober(auth_info, endpoint) for endpoint in endpoints]
-    with ThreadPoolExecutor(MAX_ENDPOINTS) as pool:
-        return list(pool.map(lambda prober: prober.measure(probes, timeout_s), probers))
+    jobs = [Job(partial(_Prober(auth_info, it).measure, probes, timeout_s)) for it in endpoints]
+    run_side_by_side(jobs, lambda: all(job.ended for job in jobs), inf)
+    return [job.result or Measurement(it) for job, it in zip(jobs, endpoints, strict=True)]
 
 
 class _Prober:

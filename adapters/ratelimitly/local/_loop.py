@@ -6,6 +6,7 @@ the standard library. So the cluster answers whatever the application's runtime 
 
 import os
 import select
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -61,6 +62,7 @@ class Loop:
         self._turn = unpatched("_thread", "allocate_lock")()
         # Locks are not fair. Whoever holds this one has the next turn, however busy the thread is.
         self._next_turn = unpatched("_thread", "allocate_lock")()
+        self._thread_alive = unpatched("_thread", "allocate_lock")()
         self._readers: dict[int, tuple[int, Callback, RawSocket]] = {}
         self._timers: list[tuple[float, int, Callback]] = []
         self._timer_numbers = count()
@@ -73,6 +75,7 @@ class Loop:
         self._waker = bind_udp("127.0.0.1", 0)
         self.add_reader(self._waker, lambda: self._waker.recv(1))
         self.running = True
+        self._thread_alive.acquire()
         unpatched("_thread", "start_new_thread")(self._run, ())
 
     @contextmanager
@@ -93,6 +96,9 @@ class Loop:
             while self._readers:
                 self._readers.popitem()[1][2].close()
             self._timers.clear()
+        if not is_child:
+            with self._thread_alive:  # a program that exits while the thread is in a hub can crash
+                pass
 
     def add_reader(self, sock: RawSocket, on_readable: Callback, rank: int = 0) -> None:
         """Of the sockets that are readable together, lower ranks are served first."""
@@ -109,17 +115,24 @@ class Loop:
         heappush(self._timers, (time.monotonic() + delay_s, next(self._timer_numbers), callback))
 
     def _run(self) -> None:
-        while True:
-            with self._next_turn:
-                self._turn.acquire()
-            try:
-                if not self.running:
-                    return
-                for callback in self._wait_for_work():
-                    with suppress(OSError):
-                        callback()
-            finally:
-                self._turn.release()
+        try:
+            while self.running:
+                self._take_turn()
+            # gevent's sockets start a hub in their thread, and nothing else closes its descriptors.
+            if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("socket"):
+                sys.modules["gevent"].get_hub().destroy()
+        finally:
+            self._thread_alive.release()
+
+    def _take_turn(self) -> None:
+        with self._next_turn:
+            self._turn.acquire()
+        try:
+            for callback in self._wait_for_work() if self.running else ():
+                with suppress(OSError):
+                    callback()
+        finally:
+            self._turn.release()
 
     def _wait_for_work(self) -> Iterator[Callback]:
         """Each readable socket comes once, so that a flood at one can't starve the others."""

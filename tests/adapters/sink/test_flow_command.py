@@ -54,7 +54,6 @@ def test_the_plot_has_a_line_for_each_strategy(tmp_path):
 
 
 def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch, tmp_path):
-    monkeypatch.delitem(sys.modules, "ratelimitly.cli._flow_plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     result = flow(f"--plot={tmp_path / 'flow.png'}")
     assert (result.exit_code, "ratelimitly-core[plot]" in result.output) == (2, True)
