@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,9 @@ sys.dont_write_bytecode = False
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_setupnodes():
-    """So that the workers share them."""
-    start_fork_servers()
+def pytest_xdist_setupnodes(config):
+    start_fork_servers()  # here, so that the workers share them
+    config.option.loadscopereorder = False  # the order is made below
 
 
 def pytest_sessionstart():
@@ -39,6 +40,17 @@ def pytest_make_collect_report(collector):
     with collector.path.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         return (yield)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Large files first, as xdist would have it, but the core's last.
+
+    The slowest files have few tests and mostly wait. The core's keep the cores busy meanwhile.
+    """
+    if hasattr(config, "workerinput"):
+        sizes, core = Counter(item.path for item in items), Path(__file__).with_name("core")
+        ranks = {path: (path.is_relative_to(core), -size, path) for path, size in sizes.items()}
+        items.sort(key=lambda item: ranks[item.path])
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 
@@ -11,8 +12,8 @@ from tests.support.programs import ROOT, run_python
 
 def test_offline_a_test_is_skipped_with_the_reason_except_in_ci(tmp_path, monkeypatch):
     monkeypatch.setattr(official, "ROOT", tmp_path)
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    offline = CompletedProcess("pip", 1, "", "Retrying\nERROR: No matching distribution found")
+    monkeypatch.setattr(official, "run_installer", lambda *command: offline)
     for ci, outcome in [("", pytest.skip.Exception), ("true", pytest.fail.Exception)]:
         monkeypatch.setenv("CI", ci)
         with pytest.raises((pytest.skip.Exception, pytest.fail.Exception)) as raised:

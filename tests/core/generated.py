@@ -19,7 +19,9 @@ def unsigned(bits):
 u32s = unsigned(32)
 ids = st.binary(min_size=16, max_size=16)
 modes = st.sampled_from(reference.MODES)
-labels = st.text(max_size=20) | st.binary(max_size=20)
+# What `st.text` draws from, without the second that hypothesis takes to try UTF-8 on each one.
+characters = st.characters(exclude_categories=["Cs"])
+labels = st.text(characters, max_size=20) | st.binary(max_size=20)
 resources = st.builds(ResourceRequest, ids, u32s, u32s, unsigned(16))
 guards = st.builds(LatencyGuard, ids, u32s, u32s, u32s, u32s)
 samples = st.builds(ServiceLatencyReport, ids, u32s, u32s, u32s, u32s)

@@ -80,7 +80,7 @@ def test_the_same_keys_are_accepted_and_read_alike(official, key, upper_case):
 
 
 @generated.fewer_examples(3)
-@given(st.text() | st.binary(), st.tuples(settings, generated.u32s, settings))
+@given(st.text(generated.characters) | st.binary(), st.tuples(settings, generated.u32s, settings))
 @example("\ud800", (1, 1, 1))
 def test_the_same_ids(official, name, values):
     for expression in (

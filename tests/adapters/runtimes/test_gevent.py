@@ -208,7 +208,8 @@ def exit_around_a_lookup(patched, moment):
 
     from ratelimitly import Guard
     from ratelimitly.gevent import Client
-    from tests.adapters.conformance.world import native_sleep
+
+    native_sleep = monkey.get_original("time", "sleep")
 
     def is_in_a_hub(frame):
         return frame is not None and (
