@@ -251,6 +251,7 @@ async def test_a_line_clears_though_calls_come_faster_than_round_trips(timeout):
         await trio.sleep(2)
         assert await arrivals(client, limit, 10, 1, timeout) == {"granted": 10}
         assert trio.current_time() < 3.1
+        nursery.cancel_scope.cancel()
 
 
 @in_virtual_time
@@ -261,6 +262,7 @@ async def test_an_outage_is_not_hidden_behind_a_lines_old_denial():
             nursery.start_soon(arrivals, client, HOURLY, 100, 3, 0.5)
             await trio.sleep(1.5)
             assert await arrivals(client, HOURLY, 10, 1, 0.5) == {TimedOut: 10}
+            nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("timeout", [0.02, 0.03, 0.1])

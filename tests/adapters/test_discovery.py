@@ -537,7 +537,7 @@ def exit_while_the_system_hangs(port):
 
 def test_a_hung_address_lookup_does_not_hold_up_exit(system_server):
     system_server.srv = ["0 0 9 s-1.t.test.", "0 0 9 s-2.localhost."]
-    assert run_forked(exit_while_the_system_hangs, system_server.port) == "[1]\n"
+    assert run_forked(exit_while_the_system_hangs, system_server.port, tears_down=True) == "[1]\n"
 
 
 def test_the_doctor_names_the_servers_whose_address_lookup_fails(server):

@@ -2,12 +2,16 @@
 
 `python -m tests.support.fork_server KIND DESCRIPTOR` serves a Unix datagram socket until its
 standard input ends. A request is JSON, with a pipe and the child's descriptors attached. The pipe
-gets a line with the child's id, and one with its exit code. The child ends as any script does, with
-exit handlers and finalizers, which multiprocessing's fork server would skip.
+gets a line with the child's id, and one with its exit code.
+
+The child waits for its threads and runs its exit handlers as any script does, which
+multiprocessing's fork server would skip. Tearing the modules down after that costs more than most
+programs do, so a child that succeeded does it only if the request says `tears_down`.
 
 The clients act on whether gevent has been imported, and has patched, so each state has a server.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -30,10 +34,18 @@ COMMON = (
     "tests.adapters.conformance.worker",
 )
 PRELOADED = {
-    "plain": ("ratelimitly.anyio", "ratelimitly.asyncio", "ratelimitly.trio", *COMMON),
+    "plain": (
+        "ratelimitly.anyio",
+        "ratelimitly.asyncio",
+        "ratelimitly.trio",
+        "twisted.internet.posixbase",
+        "twisted.internet.task",
+        *COMMON,
+    ),
     "gevent": ("ratelimitly.gevent", *COMMON),
     "patched": ("ratelimitly.gevent", *COMMON),
 }
+skips_teardown = False
 
 
 def preload(kind):
@@ -87,13 +99,27 @@ def renumber(descriptors, numbers):
 
 
 def run(request, descriptors):
+    global skips_teardown
     renumber(descriptors, request["numbers"])
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["environ"])
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    exec(request["source"], vars(module))
+    try:
+        exec(request["source"], vars(module))
+    except SystemExit as end:
+        if end.code:
+            raise
+    skips_teardown = not request["tears_down"]
+
+
+def skip_teardown_if_allowed():
+    if skips_teardown:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":
+    atexit.register(skip_teardown_if_allowed)  # before any library's handler, so that it runs last
     run(*serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))

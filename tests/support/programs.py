@@ -84,11 +84,18 @@ def run_source(source, *, cluster=None, timeout=_LONGEST_SECONDS, **options):
 
 
 @contextmanager
-def started(source, environ, stdout, stderr, *, kind="plain", cwd=ROOT, pass_fds=()):
-    """A process that has imported the clients, where that is possible. It ends with the block."""
+def started(
+    source, environ, stdout, stderr, *, kind="plain", cwd=ROOT, pass_fds=(), tears_down=False
+):
+    """A process that has imported the clients, where that is possible. It ends with the block.
+
+    `tears_down` is for a test of what happens after the exit handlers, as the interpreter ends.
+    """
     if _CAN_FORK:
         descriptors = {1: stdout.fileno(), 2: stderr.fileno(), **{it: it for it in pass_fds}}
-        process = _Forked(kind, descriptors, source=source, environ=environ, cwd=cwd)
+        process = _Forked(
+            kind, descriptors, source=source, environ=environ, cwd=cwd, tears_down=tears_down
+        )
     else:
         command = [sys.executable, "-c", _PRELUDES[kind] + source]
         files = {"stdout": stdout, "stderr": stderr, "pass_fds": pass_fds}

@@ -131,6 +131,7 @@ class RoundsInfinity(Loop):
 @fails("pitfall_the_wall_clock_steps")
 class FollowsTheWallClock(Loop):
     def now_ms(self):
+        time.sleep(0.002)  # its loop spins, which need not take a core
         return time.time() * 1000
 
 
@@ -188,7 +189,9 @@ class SwallowsCancellation(TwistedRuntime):
 @fails("calls_that_end_at_once_let_others_run")
 class NeverYields(TwistedRuntime):
     async def wait(self, signal, seconds):
-        if seconds != 0:
+        if seconds == 0:
+            time.sleep(0.01)  # its caller spins, which need not take a core
+        else:
             await super().wait(signal, seconds)
 
 

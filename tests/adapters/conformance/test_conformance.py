@@ -45,7 +45,8 @@ def cases():
 
 def run_worker(runtime, names):
     source = f"from {__package__}.worker import main; main(*{[runtime, *names]})"
-    done = run_source(source, kind=kind_for(runtime), timeout=None)  # it has a watchdog
+    # It has a watchdog of its own.
+    done = run_source(source, kind=kind_for(runtime), timeout=None, tears_down=True)
     failures = dict.fromkeys(names, f"the worker ended before this scenario did:\n{done.stderr}")
     failures.update(json.loads(line) for line in done.stdout.splitlines())
     # A crash in a thread or a callback fails no scenario.

@@ -200,7 +200,8 @@ def interrupt_an_async_program(runtime_name):
 
 @pytest.mark.parametrize("runtime", ["asyncio", "uvloop", "trio", "anyio_asyncio", "anyio_trio"])
 def test_sigint_in_the_middle_of_a_send_ends_the_program_cleanly(runtime, cluster, muted):
-    assert run_forked(interrupt_an_async_program, runtime, cluster=cluster) == "True 3 0\n"
+    printed = run_forked(interrupt_an_async_program, runtime, cluster=cluster, tears_down=True)
+    assert printed == "True 3 0\n"
 
 
 def test_closing_is_quiet_after_the_loop_was_closed_on_a_waiting_acquire(settings):

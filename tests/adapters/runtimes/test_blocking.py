@@ -90,7 +90,8 @@ def test_sigint_at_random_moments_leaves_a_lone_callers_client_sound(cluster):
 
 
 def test_a_sigterm_handler_that_exits_hangs_no_thread(cluster):
-    assert run_forked(interrupt_at_random, "SIGTERM", 3, cluster=cluster) in ("[0]\n", "[-2, 0]\n")
+    printed = run_forked(interrupt_at_random, "SIGTERM", 3, cluster=cluster, tears_down=True)
+    assert printed in ("[0]\n", "[-2, 0]\n")
 
 
 def close_in_a_signal_handler():

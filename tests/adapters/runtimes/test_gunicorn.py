@@ -63,6 +63,7 @@ def test_pitfall_a_client_made_before_gunicorn_forks(tmp_path, cluster, worker_c
         while len(answers) < 48 or len({pid for pid, _, _ in answers}) < 2:
             assert time.monotonic() < give_up, "one worker never answered"
             answers += pool.map(get, [port] * 16)
+            time.sleep(0.05)  # leaves the cores to a worker that is still starting
     assert sum(granted for _, granted, _ in answers) == 25
     assert {replays for _, _, replays in answers} == {0}  # no worker took another's reply
     assert cluster.replicas[0].statistics().denied == len(answers) - 25

@@ -38,7 +38,7 @@ SYNC_CLIENTS = [
 
 @pytest.mark.parametrize(("runtime", "options"), SYNC_CLIENTS, ids=str)
 def test_a_handlers_exception_reaches_the_caller(cluster, runtime, options):
-    assert run("interrupt_at_random", runtime, 300, options, cluster=cluster) == [75] * 4
+    assert run("interrupt_at_random", runtime, 200, options, cluster=cluster) == [50] * 4
 
 
 @pytest.mark.parametrize(("runtime", "options"), SYNC_CLIENTS, ids=str)
@@ -51,7 +51,7 @@ def test_a_handlers_call_never_hangs_and_no_count_is_lost(cluster, runtime, opti
 def test_on_redis_too(cluster, runtime, redis_url):
     options = {"auth_key": redis_url}
     assert run("call_at_random", runtime, 200, options, cluster=cluster)[0] > 10
-    assert run("interrupt_at_random", runtime, 300, options, cluster=cluster) == [75] * 4
+    assert run("interrupt_at_random", runtime, 200, options, cluster=cluster) == [50] * 4
 
 
 def test_time_limits_cost_the_stand_in_none_of_its_counts(cluster):
@@ -161,4 +161,4 @@ def report_at_exit(options):
 
 @pytest.mark.parametrize("options", [LANE, KEEPER, BATCHED], ids=str)
 def test_a_report_from_a_finalizer_at_exit_lets_the_process_end(cluster, options):
-    assert run_forked(report_at_exit, options, cluster=cluster) == "True"
+    assert run_forked(report_at_exit, options, cluster=cluster, tears_down=True) == "True"

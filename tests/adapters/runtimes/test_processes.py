@@ -149,7 +149,13 @@ def exit_with_a_lookup_hanging(runtime_name):
 @pytest.mark.parametrize("runtime", ["blocking", "asyncio", "trio", "gevent", "gevent_patched"])
 def test_a_hung_lookup_holds_up_neither_close_nor_exit(cluster, runtime):
     watch = Stopwatch()
-    run_forked(exit_with_a_lookup_hanging, runtime, cluster=cluster, kind=kind_for(runtime))
+    run_forked(
+        exit_with_a_lookup_hanging,
+        runtime,
+        cluster=cluster,
+        kind=kind_for(runtime),
+        tears_down=True,
+    )
     assert watch.seconds < 40
 
 

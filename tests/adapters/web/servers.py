@@ -50,6 +50,7 @@ class Site:
                     else:
                         connection.close()
                 stack.push(attempt.pop_all())
+            time.sleep(0.05)  # leaves the cores to workers that are still starting
         return [connection for kept in found.values() for connection in kept]
 
 
