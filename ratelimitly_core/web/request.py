@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 from urllib.parse import urlparse
 
@@ -11,15 +12,12 @@ from ..decision import Decision
 DECISION_KEY = "ratelimitly.decision"
 # A mount point that the application will strip, although the server doesn't know of it.
 ROOT_PATH_KEY = "ratelimitly.root_path"
+FORWARDING_HEADERS = "X-Forwarded-For", "Forwarded", "X-Real-IP"
+
+_FORWARDING_IN_ASGI = {name.lower().encode() for name in FORWARDING_HEADERS}
+_FORWARDING_IN_WSGI = {f"HTTP_{name.upper().replace('-', '_')}" for name in FORWARDING_HEADERS}
+_name_of = itemgetter(0)
 _LONGEST_QUOTED_TEXT = 200
-
-
-class HeaderNames:
-    """Some headers' names as each protocol spells them, for a lookup on every request."""
-
-    def __init__(self, *names: str) -> None:
-        self.asgi = {name.lower().encode() for name in names}
-        self.wsgi = [f"HTTP_{name.upper().replace('-', '_')}" for name in names]
 
 
 class Request:
@@ -82,12 +80,11 @@ class Request:
         lines = self._header_lines(name)
         return ",".join(lines) if lines else None
 
-    def _values_of(self, names: HeaderNames) -> list[str]:
-        raw = self.raw
+    def _is_forwarded(self) -> bool:
+        """Whether it has a header that proxies write. This is asked of every internal request."""
         if self._is_wsgi:
-            return [raw[key] for key in names.wsgi if key in raw]
-        headers = raw.get("headers", ())
-        return [value.decode("latin-1") for key, value in headers if key in names.asgi]
+            return not self.raw.keys().isdisjoint(_FORWARDING_IN_WSGI)
+        return not _FORWARDING_IN_ASGI.isdisjoint(map(_name_of, self.raw.get("headers", ())))
 
     def _header_lines(self, name: str) -> list[str]:
         if not self._is_wsgi:

@@ -17,8 +17,6 @@ from tests.benchmarks.clients import print_ratio, start_case, take_turns
 RIVALS = [
     ("fastapi", "slowapi", "integration", 1, ""),
     ("fastapi", "slowapi", "integration", 64, ""),
-    # Above, only our requests ever suspend, so the others still run one at a time.
-    ("fastapi", "slowapi", "integration", 64, "awaiting"),
     ("flask", "flask_limiter", "integration", 1, "headers"),
     ("rest_framework", "own_throttle", "our_throttle", 1, ""),
 ]
@@ -26,6 +24,8 @@ MORE_RIVALS = [
     ("fastapi", "empty_dependency", "integration", 1, ""),  # the share that is FastAPI's own
     ("fastapi", "bare_check", "integration", 1, ""),  # and the client's
     ("fastapi", "bare_check", "integration", 64, ""),
+    # Unless the view awaits, only our requests suspend, and the others still run one at a time.
+    ("fastapi", "slowapi", "integration", 64, "awaiting"),
     ("starlette", "slowapi", "middleware", 1, ""),
     ("flask", "flask_limiter", "middleware", 1, ""),
     ("flask", "flask_limiter", "integration", 1, ""),

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ratelimitly_core.checks import require_int
-from ratelimitly_core.web.request import HeaderNames, Request, quoted
+from ratelimitly_core.web.request import FORWARDING_HEADERS, Request, quoted
 
 from .._log import Throttle
 from ._addresses import (
@@ -31,7 +31,6 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _MOST_HOPS = 64
 _LONGEST_ADDRESS = 128
 _REMEMBERED_ADDRESSES = 8192
-_FORWARDING_HEADERS = HeaderNames("X-Forwarded-For", "Forwarded", "X-Real-IP")
 _UNTRUSTED_PROXY = (
     "a proxy seems to forward these requests, but none is trusted, so all its callers share one "
     'bucket: set address=by_address(trusted_proxies=[...]), which is "ADDRESS" in Django'
@@ -116,9 +115,9 @@ def by_address(
 
     def warn_of_untrusted_proxy(request: Request) -> None:
         nonlocal may_miss_a_proxy
-        values = request._values_of(_FORWARDING_HEADERS)
+        values = ",".join(request.header(name) or "" for name in FORWARDING_HEADERS)
         # A server that believes the proxy has made one of the entries the peer.
-        if values and not _lists_peer(values, request.peer):
+        if request.peer not in re.split(r'[\s,;="\[\]]+', values):
             may_miss_a_proxy = False
             logger.warning(_UNTRUSTED_PROXY)
 
@@ -130,7 +129,7 @@ def by_address(
         if type(request) is not Request:
             request = _as_request(request)
         found, is_trusted, is_inside = read((request.peer or "")[:_LONGEST_ADDRESS])
-        if may_miss_a_proxy and is_inside:
+        if may_miss_a_proxy and is_inside and request._is_forwarded():
             warn_of_untrusted_proxy(request)
         may_be_proxy = is_trusted or trusted_hops or (trusts_unix and found is None)
         if may_be_proxy and (value := request.header(header)):
@@ -176,10 +175,6 @@ def with_key_of_value(function: _Function, key_of_value: Callable[[str], str]) -
     """Tell the command line, which has no request, what key a caller's value leads to."""
     vars(function)["key_of_value"] = key_of_value
     return function
-
-
-def _lists_peer(values: list[str], peer: str | None) -> bool:
-    return peer is not None and peer in re.split(r'[\s,;="\[\]]+', ",".join(values))
 
 
 def _clean_credentials(line: str) -> str:
