@@ -1,22 +1,24 @@
 """The checks that only flow control needs. Each returns its value, or names the field."""
 
-import sys
 from typing import TypeVar
 
 from ..checks import require_int, require_number
 
 T = TypeVar("T")
 
+_LARGEST_FLOAT = 1.7e308
+_LONGEST_SEQUENCE = 2**63 - 1
+
 
 def integer(field: str, value: int, minimum: int = 1) -> int:
-    return require_int(field, value, minimum, sys.maxsize)
+    return require_int(field, value, minimum, _LONGEST_SEQUENCE)
 
 
 def number(field: str, value: float) -> float:
     """Of either sign, but finite."""
     if not isinstance(value, int | float) or isinstance(value, bool):
         raise TypeError(f"{field} must be a number, not {type(value).__name__}")
-    if not abs(value) <= sys.float_info.max:
+    if not abs(value) <= _LARGEST_FLOAT:
         raise ValueError(f"{field} must be finite")
     return value
 

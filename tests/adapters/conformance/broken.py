@@ -141,7 +141,6 @@ class CallsAtOnce(Loop):
         callback() if self.is_current() else super().call_soon(callback)
 
 
-@fails("call_soon_wakes_a_sleeping_loop")
 @fails("close_works_from_another_thread")
 class SleepsThroughOtherThreads(Loop):
     def call_soon(self, callback):
