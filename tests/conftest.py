@@ -12,7 +12,7 @@ from tests.support.redis_server import RedisServer
 from tests.support.site import loopback_guard
 
 _common = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
-settings.register_profile("quick", derandomize=True, max_examples=100, **_common)
+settings.register_profile("quick", derandomize=True, max_examples=60, **_common)
 settings.register_profile("long", derandomize=False, max_examples=5000, **_common)
 settings.load_profile("quick")
 

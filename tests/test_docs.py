@@ -38,7 +38,7 @@ def test_the_code_runs(page, tmp_path):
     code = "\n\n".join(blocks_of(page))
     script.write_text(code if "Simulat" in code else PATIENT_DEFAULT + code, encoding="utf-8")
     with LocalCluster() as cluster:
-        done = run_source(source_of_script(script), cwd=tmp_path, cluster=cluster)
+        done = run_source(source_of_script(script), kind="web", cwd=tmp_path, cluster=cluster)
     assert done.returncode == 0, done.stderr
 
 

@@ -21,7 +21,7 @@ from ratelimitly.flow import AsyncGate, Gate
 from ratelimitly_core import flow
 from tests.adapters.test_flow import one_at_a_time
 from tests.adapters.virtual import in_virtual_time
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 
 PATIENCE = 30
 
@@ -204,11 +204,9 @@ def test_busy_threads_never_exceed_the_limit():
     assert (max(seen), strategy.in_flight, len(strategy.outcomes)) == (3, 0, 300)
 
 
-def greenlets_and_a_thread_share_a_gate(patched):
-    import gevent.monkey
+def greenlets_and_a_thread_share_a_gate():
+    import gevent
 
-    if patched:
-        gevent.monkey.patch_all()
     from ratelimitly.flow import Gate
     from ratelimitly_core import flow
 
@@ -235,7 +233,8 @@ def greenlets_and_a_thread_share_a_gate(patched):
 
 @pytest.mark.parametrize("patched", [False, True])
 def test_greenlets_wait_in_order(patched):
-    assert run_alone(greenlets_and_a_thread_share_a_gate, patched) == "a c main thread last\n"
+    kind = "patched" if patched else "gevent"
+    assert run_forked(greenlets_and_a_thread_share_a_gate, kind=kind) == "a c main thread last\n"
 
 
 def test_a_nested_call_is_refused_where_it_would_deadlock():
@@ -273,7 +272,7 @@ def test_a_forked_child_gets_back_the_slots_of_its_parent():
                     os._exit(7)
             print(os.waitstatus_to_exitcode(os.wait()[1]))
 
-    assert run_alone(program) == "7\n"
+    assert run_forked(program) == "7\n"
 
 
 # Event loops

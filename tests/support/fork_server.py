@@ -42,6 +42,11 @@ PRELOADED = {
         "twisted.internet.task",
         *COMMON,
     ),
+    "web": (
+        *("django.core.wsgi", "django.test", "fastapi", "flask", "httpx", "requests"),
+        *("gunicorn.app.wsgiapp", "hypothesis.stateful", "uvicorn"),
+        *("ratelimitly.asyncio", "ratelimitly.web", *COMMON),
+    ),
     "gevent": ("ratelimitly.gevent", *COMMON),
     "patched": ("ratelimitly.gevent", *COMMON),
 }
@@ -54,7 +59,7 @@ def preload(kind):
         importlib.import_module("gevent.monkey").patch_all()
     for name in PRELOADED[kind]:
         importlib.import_module(name)
-    assert ("gevent" in sys.modules) == (kind != "plain")
+    assert ("gevent" in sys.modules) == (kind in ("gevent", "patched"))
     gc.freeze()  # or each child's collections would copy all of this memory
     gc.enable()
 

@@ -1,6 +1,7 @@
 """Running a test's code in another process, for what can't be undone or must meet a real exit.
 
-A `kind` of process is "plain", has imported "gevent", or was "patched" by it before all else.
+A `kind` of process is "plain", has imported the "web" frameworks or "gevent", or was "patched" by
+that before all else.
 """
 
 import atexit
@@ -26,6 +27,7 @@ _CAN_FORK = sys.platform == "linux"  # macOS's own libraries are not safe to for
 _SERVERS_VARIABLE = "FORK_SERVERS_FOLDER"
 _PRELUDES = {
     "plain": "",
+    "web": "",
     "gevent": "import gevent\n",
     "patched": "import gevent.monkey; gevent.monkey.patch_all()\n",
 }

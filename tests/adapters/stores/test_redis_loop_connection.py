@@ -9,7 +9,7 @@ import pytest
 
 from ratelimitly import ClientClosed, Limit, NoDecision, SendFailed, TimedOut
 from ratelimitly.anyio import Client
-from tests.support.programs import run_alone
+from tests.support.programs import run_forked
 from tests.support.redis_server import RedisServer, free_port, wait_until
 
 ORDERS = Limit("orders", "5/hour")
@@ -189,4 +189,4 @@ def end_loops_and_fork(url):
 
 
 def test_it_ends_quietly_with_its_loop_and_outlives_a_fork(redis_url):
-    assert run_alone(end_loops_and_fork, redis_url) == "200\n"
+    assert run_forked(end_loops_and_fork, redis_url, tears_down=True) == "200\n"

@@ -65,7 +65,15 @@ def running(command, url, folder):
         environ = {**os.environ, "RATELIMITLY_AUTH_KEY": url, **folders}
         output = stack.enter_context(log.open("w"))
         process = stack.enter_context(
-            started(source, environ, output, output, cwd=EXAMPLES, pass_fds=[listener.fileno()])
+            started(
+                source,
+                environ,
+                output,
+                output,
+                kind="web",
+                cwd=EXAMPLES,
+                pass_fds=[listener.fileno()],
+            )
         )
         stack.callback(process.wait)
         stack.callback(process.terminate)

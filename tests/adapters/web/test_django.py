@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import subprocess
-import sys
 import time
 import weakref
 from types import SimpleNamespace
@@ -24,6 +22,7 @@ from ratelimitly.local import new_auth_key
 from ratelimitly.web import MiddlewareStatistics, Response, by_address, decision_of
 from ratelimitly.web.django import get_judge, limit
 from ratelimitly.web.rest_framework import AnonRateThrottle, ScopedRateThrottle, UserRateThrottle
+from tests.support.programs import run_source
 
 from .helpers import used
 
@@ -255,7 +254,7 @@ django.setup()
 """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RATELIMITLY_AUTH_KEY", new_auth_key())
-        done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+        done = run_source(program, kind="web")
     assert "ImproperlyConfigured: the rate of 'user' is wrong" in done.stderr
 
 

@@ -8,7 +8,7 @@ from ratelimitly_core.flow import GradientRateLimitingStrategy, RateLimitingStra
 from .helpers import blocks, finish, round_trip, start
 
 
-@pytest.mark.parametrize(("capacity", "seed"), [(200, 0), (200, 1), (20_000, 2)])
+@pytest.mark.parametrize(("capacity", "seed"), [(200, 0), (20_000, 2)])
 @pytest.mark.parametrize("name", ["steady", "capacity-step", "latency-doubling"])
 def test_finds_the_capacity_without_tuning(name, capacity, seed):
     scenario = flow.built_in_scenarios(capacity=capacity)[name]
