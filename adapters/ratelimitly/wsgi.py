@@ -30,7 +30,7 @@ class RateLimitMiddleware(Middleware[WSGIApplication, SyncClient, Judge]):
             headers, content = render(verdict.refusal, environ["REQUEST_METHOD"])
             start_response(status_line(verdict.refusal), headers)
             return [content]
-        if not (verdict._styles or verdict._is_unfinished):
+        if not verdict._needs_response:
             return self.app(environ, start_response)
         watch = _Watch(self._judge, verdict, start_response)
         try:

@@ -120,8 +120,9 @@ class Judging:
         decisions = self._keep(verdict, own)
         if not is_granted:
             return (yield from self._deny(verdict, own.decision, decisions, stack))
-        own.conditions = conditions
-        if guards := own.decision._guards:
+        own.conditions, guards = conditions, own.decision._guards
+        verdict._needs_response = bool(conditions or guards or self.styles)
+        if guards:
             report = self.stand_in.report if own.is_local else self.client._report_work
             verdict._report = lambda failed: report(guards, self.now_ms() - own.decided_ms, failed)
         return self._announce(verdict)
@@ -229,6 +230,7 @@ class Judging:
     def _refuse(
         self, verdict: Verdict, cause: Decision | Exception, response: Response
     ) -> Steps[Verdict]:
+        verdict._needs_response = True
         # Paths, keys and the texts of errors stay out of the log: they can hold secrets.
         why = type(cause).__name__
         if isinstance(cause, Decision):

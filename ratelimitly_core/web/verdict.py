@@ -95,6 +95,8 @@ class Verdict:
 
     # Whether the application wrote the refusal, so that a framework must send it as it is.
     _is_custom = False
+    # Whether its response has anything to do, short of a `reset` that is yet to come.
+    _needs_response = False
     _own: RequestDecision | None = None
     # Those of all the request's judges, and how to describe them, if this one sends headers.
     _decisions: Sequence[RequestDecision] = ()

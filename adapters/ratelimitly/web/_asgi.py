@@ -44,15 +44,16 @@ class ResponseWatch:
         try:
             await app(scope, receive, self.send)
             for verdict in self.verdicts:
-                if verdict._is_unfinished:  # a reset may come after the response has begun
+                if verdict._own and verdict._own.to_reset:  # after the response had begun
                     await run_async(self.judge._judging.finish([verdict], self._status))
         finally:
             for verdict in self.verdicts:
-                verdict._stop_timing(None)
+                if verdict._needs_response:
+                    verdict._stop_timing(None)
 
     async def send(self, message: _Message) -> None:
         for verdict in self.verdicts:
-            if verdict._styles or verdict.refusal or verdict._is_unfinished:
+            if verdict._needs_response or (verdict._own and verdict._own.to_reset):
                 message = await self._follow(message)
                 break
         await self._plain_send(message)

@@ -244,8 +244,11 @@ class _ThrottledResponse:
 
     def add(self, verdict: Verdict, view: Any) -> None:
         self.verdicts.append(verdict)
-        has_work = verdict._styles or verdict.refusal or verdict._is_unfinished
-        if has_work and self._finalize is None and hasattr(view, "finalize_response"):
+        if (
+            verdict._needs_response
+            and self._finalize is None
+            and hasattr(view, "finalize_response")
+        ):
             self._finalize, view.finalize_response = view.finalize_response, self._finish
 
     def _finish(self, request: Any, response: Any, *args: Any, **kwargs: Any) -> Any:
