@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from struct import Struct
 from typing import TYPE_CHECKING
 
 from ._rates import format_rate, parse_rate, split_rates
@@ -28,6 +29,7 @@ __all__ = ["Guard", "Limit"]
 
 _MAX_PARTS = 200_000
 _new = object.__new__
+_pack_part_start = Struct("<BI").pack
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -136,16 +138,12 @@ class Limit:
         Raises:
             TypeError: There is no part, or one of another type, such as `None`.
         """
-        bucket_name: bytes | bytearray = self._bucket_name
-        if len(parts) != 1:
-            _check_part_count(len(parts))
-            bucket_name = bytearray(bucket_name)  # or each part would copy all before it
-        for part in parts:
-            data = part.encode("utf-8", "surrogatepass") if type(part) is str else _encode(part)
-            bucket_name += (len(data) << 8 | 0xFF).to_bytes(5, "little") + data
-        if type(bucket_name) is not bytes:
-            bucket_name = bytes(bucket_name)
-        return self._in_bucket(bucket_name)
+        if len(parts) == 1 and type(part := parts[0]) is str:
+            data = part.encode("utf-8", "surrogatepass")
+            return self._in_bucket(self._bucket_name + _pack_part_start(0xFF, len(data)) + data)
+        _check_part_count(len(parts))
+        pieces = [_pack_part_start(0xFF, len(data)) + data for data in map(_encode, parts)]
+        return self._in_bucket(b"".join([self._bucket_name, *pieces]))
 
     def with_suffix(self, suffix: str | int | UUID) -> Limit:
         """The same rate in the bucket whose name is this one's with `suffix` added as plain text.
