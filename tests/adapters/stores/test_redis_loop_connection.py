@@ -131,12 +131,24 @@ def test_a_call_that_is_given_up_leaves_its_reply_for_nobody(server, ending):
     with_own_connection(server, work)
 
 
-def test_a_loop_that_is_held_up_past_the_deadline_still_gets_its_decision(server):
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_loop_that_is_held_up_past_the_deadline_still_gets_its_decisions(server, backend):
     async def work(client):
-        asyncio.get_running_loop().call_soon(time.sleep, 1)
-        assert await client.check(ORDERS, timeout=0.5)
+        async def call():
+            assert await client.check(ORDERS, timeout=0.5)
 
-    with_own_connection(server, work)
+        async def hold_up():
+            while client.statistics().in_flight < 3:
+                await anyio.lowlevel.checkpoint()
+            server.resume()
+            time.sleep(1)
+
+        server.stall()
+        async with anyio.create_task_group() as group:
+            for task in (call, call, call, hold_up):
+                group.start_soon(task)
+
+    with_own_connection(server, work, backend)
 
 
 def test_closing_ends_its_call(server):

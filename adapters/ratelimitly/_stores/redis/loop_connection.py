@@ -67,18 +67,17 @@ class LoopConnection:
             self._examine(now)
         if self._socket is None:
             return False
+        if not self._sent:
+            self._heard_at = now
         try:
-            exchange.was_sent, is_alone = True, not self._sent
-            if not (is_alone or self._unwritten):  # the rest of a crowd shares one system call
-                self._runtime.call_soon(self._write)
+            exchange.was_sent = True
             self._sent.append(exchange)
             self._unwritten += pack_command(exchange.commands[0])
         except BaseException:
             self.drop()
             raise
-        if is_alone:
-            self._heard_at = now
-            self._write()
+        # At once, and not with the rest of a crowd: the next task may block the loop for long.
+        self._write()
         return True
 
     def drop(self, error: redis.RedisError | None = None) -> None:
@@ -108,7 +107,7 @@ class LoopConnection:
 
     def _examine(self, now: float) -> None:
         """After a silence. The loop may have been too busy to see a reply, or the server's end."""
-        self._read()
+        self.read()
         silence = now - self._heard_at
         if self._sent and silence > self._location.seconds - CLOCK_SLACK_SECONDS:
             self.drop(redis.TimeoutError())
@@ -123,7 +122,7 @@ class LoopConnection:
         except BaseException as error:
             self._note(error)
 
-    def _read(self) -> None:
+    def read(self) -> None:
         if self._socket is None:
             return
         try:
@@ -157,7 +156,7 @@ class LoopConnection:
         if self._opened is not None:
             self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
             self._socket, self._opened = self._opened, None
-            self._runtime.watch(self._socket, self._read)
+            self._runtime.watch(self._socket, self.read)
         elif self._calls_to_skip:
             self._calls_to_skip -= 1
         elif now >= self._next_try:
@@ -167,7 +166,7 @@ class LoopConnection:
 
     def _connect(self) -> None:
         """In a worker. A failure needs no word, as the thread meets the same one."""
-        with suppress(OSError):
+        with suppress(OSError, UnicodeError):
             self._heard_at, self._opened = monotonic(), _open(self._location)
             if self._is_closed:
                 self._opened.close()
@@ -183,8 +182,9 @@ def _open(location: Location) -> socket.socket:
     """redis-py lends out no socket, so this signs in by itself."""
     options = location.options
     greetings = [["SELECT", str(options["db"])]] if options.get("db") else []
-    if names := [options[name] for name in ("username", "password") if name in options]:
-        greetings.insert(0, ["AUTH", *names])
+    if "username" in options or "password" in options:
+        names = [options["username"]] if "username" in options else []
+        greetings.insert(0, ["AUTH", *names, options.get("password", "")])
     is_unix = location.kind == "unix"
     with (
         socket.socket(socket.AF_UNIX)

@@ -94,6 +94,8 @@ class RedisStore(Store):
         exchange = self._exchange(operation, parts, query[3], None)
         try:
             await self.runtime.wait(self._waiters.hand_over(exchange, self._loop_connection), None)
+            if exchange.server is not None and self._loop_connection:
+                self._loop_connection.read()  # a loop that was held up has yet to see the reply
         except BaseException:
             self._withdraw(exchange, "cancelled")
             raise
