@@ -165,7 +165,10 @@ class Judging:
             if all(key != each.bucket_id for each in resets)
         }
         self.stand_in.reset(resets)
-        return bool((yield partial(self.client.reset, *resets)))
+        is_emptied = bool((yield partial(self.client.reset, *resets)))
+        if is_emptied or own.is_local:
+            own.emptied = [*own.emptied, *resets]
+        return is_emptied
 
     def _is_free(self, charge_if: ChargeIf, status: int) -> bool:
         try:

@@ -24,6 +24,7 @@ class RequestDecision:
     conditions: Mapping[bytes, ChargeIf] = {}
     to_reset: Sequence[Limit] = ()
     refunded: Sequence[Limit] = ()
+    emptied: Sequence[Limit] = ()
     is_local = False
 
     def __init__(self, decision: Decision, decided_ms: float, judging: Any) -> None:
@@ -41,10 +42,17 @@ class RequestDecision:
         return max(0, self.decided_ms + wait_ms - now_ms)
 
     def outcomes(self) -> Sequence[LimitOutcome]:
-        outcomes = self.decision.limits
-        if not self.refunded:
-            return outcomes
-        return [_refunded(each) if each.limit in self.refunded else each for each in outcomes]
+        """As they are after its refunds and resets."""
+        return [self._as_settled(each) for each in self.decision.limits]
+
+    def _as_settled(self, outcome: LimitOutcome) -> LimitOutcome:
+        limit = outcome.limit
+        if limit in self.emptied:
+            return replace(outcome, used=0, reset_after=0)
+        if limit not in self.refunded:
+            return outcome
+        used = outcome.used - limit.tokens_requested * limit.unit
+        return replace(outcome, used=used, reset_after=outcome.reset_after if used else 0)
 
 
 @dataclass(frozen=True)
@@ -170,11 +178,6 @@ def longest_wait_ms(decisions: Iterable[RequestDecision]) -> float | None:
         if not each.refunded:
             longest_ms = max(longest_ms, each.left_of(wait_ms))
     return longest_ms
-
-
-def _refunded(outcome: LimitOutcome) -> LimitOutcome:
-    used = outcome.used - outcome.limit.tokens_requested * outcome.limit.unit
-    return replace(outcome, used=used, reset_after=outcome.reset_after if used else 0)
 
 
 def _never(status: int) -> bool:

@@ -340,3 +340,18 @@ def test_a_websocket_keeps_only_its_latest_decisions():
     *_, last = (site.decide(API, after=[first]) for _ in range(20))
     kept = first.request.raw[DECISIONS_KEY]
     assert len(kept) == 16 and kept[-1].decision is last.decision
+
+
+@pytest.mark.parametrize(
+    ("on_unavailable", "fails", "left"),
+    [("deny", "never", "2"), ("deny", "in the reset", "0"), ("local", "all along", "2")],
+)
+def test_the_headers_show_a_bucket_that_the_request_has_emptied(on_unavailable, fails, left):
+    site = Site(styles=STYLES, on_unavailable=on_unavailable)
+    site.failure = TimedOut() if fails == "all along" else None
+    site.decide(API)
+    verdict = site.decide(API)
+    site.failure = None if fails == "never" else TimedOut()
+    site.finish(verdict, 200, resets=[API])
+    assert verdict.headers()["X-RateLimit-Remaining"] == left
+    assert verdict.headers()["X-RateLimit-Reset"] == ("0" if left == "2" else "10")

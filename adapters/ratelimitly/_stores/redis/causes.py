@@ -19,7 +19,8 @@ _ADVICE: dict[type[Exception], tuple[str, str]] = {
     redis.ReadOnlyError: ("is read-only", "name the primary in the URL, or use Sentinel"),
     redis.exceptions.NoPermissionError: (
         "denies this user a command or a key",
-        "allow what it names; the store needs EVAL, EVALSHA, TIME, GET, SET and DEL on its prefix",
+        "allow what it names; the store needs PING, SELECT, EVAL, EVALSHA and TIME, and GET, SET "
+        "and DEL on its prefix",
     ),
     redis.exceptions.AskError: ("is part of a cluster", "use a redis+cluster:// URL"),
     redis.exceptions.ClusterCrossSlotError: ("is part of a cluster", "use a redis+cluster:// URL"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import time
 from dataclasses import dataclass, field
@@ -68,7 +69,8 @@ def look_up(domain: str, dns_server: str | None = None, *, patient: bool = False
         resolver = DnsResolver(parse_dns_server(dns_server) if dns_server else None)
         services = resolver.services(name, _SRV_SECONDS)
     except (DnsError, OSError, ValueError) as error:
-        raise LookupFailed(f"the SRV lookup of {name} failed: {error}") from error
+        causes = re.sub(r"(Server [^;]+)(; \1)+", r"\1", str(error))  # dnspython lists each attempt
+        raise LookupFailed(f"the SRV lookup of {name} failed: {causes}") from error
 
     targets = _Targets(services, resolver if dns_server else None)
     listed = time.monotonic()
