@@ -17,7 +17,7 @@ from ratelimitly_core.web.request import DECISION_KEY, Request
 from ratelimitly_core.web.response import Response, read_reset_headers
 from ratelimitly_core.web.rules import BucketKinds, Naming, Rule, Stack
 from ratelimitly_core.web.stand_in import StandIn
-from ratelimitly_core.web.verdict import HeaderStyles, Verdict
+from ratelimitly_core.web.verdict import HeaderStyles, Verdict, headers_of
 
 API, HOURLY = Limit("api", "2/10s"), Limit("hourly", "1/hour")
 DATABASE = Guard("database", 50, min_sample_threshold=1)
@@ -355,3 +355,16 @@ def test_the_headers_show_a_bucket_that_the_request_has_emptied(on_unavailable, 
     site.finish(verdict, 200, resets=[API])
     assert verdict.headers()["X-RateLimit-Remaining"] == left
     assert verdict.headers()["X-RateLimit-Reset"] == ("0" if left == "2" else "10")
+
+
+def test_a_response_gets_each_header_once_and_finishes_every_verdict():
+    site = Site(styles=STYLES, charge_if=if_401)
+    site.decide(HOURLY)
+    stack = [site.decide(lambda request: "exempt")]
+    stack.append(site.decide(API, after=stack))
+    stack.append(site.decide(HOURLY, after=stack))
+    headers = headers_of(stack, iter(["x-ratelimit-limit"]))
+    assert headers.keys() == {"Retry-After", "X-RateLimit-Remaining", "X-RateLimit-Reset"}
+    assert headers_of(stack[:1], []) == {} and "X-RateLimit-Limit" in headers_of(stack[:2], [])
+    run(site.judging.finish(stack, 429))
+    assert site.used(API, HOURLY) == [0, 1]
