@@ -135,20 +135,23 @@ def test_a_call_that_is_given_up_leaves_its_reply_for_nobody(server, ending):
 def test_a_loop_that_is_held_up_past_the_deadline_still_gets_its_decisions(server, backend):
     async def work(client):
         async def call():
-            assert await client.check(ORDERS, timeout=0.5)
+            assert await client.check(ORDERS)
 
-        async def hold_up():
-            while client.statistics().in_flight < 3:
-                await anyio.lowlevel.checkpoint()
-            server.resume()
-            time.sleep(1)
+        def hold_up(exchange):
+            """As a task would that blocks just after the third has made its call."""
+            was_taken = submit(exchange)
+            if client.statistics().in_flight == 3:
+                assert connection._held
+                time.sleep(2.1)
+            return was_taken
 
-        server.stall()
+        connection = client._store()._loop_connection
+        submit, connection.submit = connection.submit, hold_up
         async with anyio.create_task_group() as group:
-            for task in (call, call, call, hold_up):
-                group.start_soon(task)
+            for _ in range(3):
+                group.start_soon(call)
 
-    with_own_connection(server, work, backend)
+    with_own_connection(server, work, backend, f"redis://{server.address}?socket_timeout=2")
 
 
 def test_closing_ends_its_call(server):

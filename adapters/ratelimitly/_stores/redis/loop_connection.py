@@ -53,6 +53,7 @@ class LoopConnection:
         self._opened: socket.socket | None = None  # by a worker, for the next call to take up
         self._sent: deque[Exchange] = deque()
         self._unwritten = bytearray()
+        self._held: list[tuple[Exchange, float]] = []  # for the loop's next turn, and since when
         self._heard_at = 0.0
         self._calls_to_skip = _CALLS_BEFORE_CONNECTING
         self._next_try = 0.0
@@ -67,23 +68,32 @@ class LoopConnection:
             self._examine(now)
         if self._socket is None:
             return False
-        if not self._sent:
-            self._heard_at = now
         try:
-            exchange.was_sent = True
+            exchange.was_sent, is_alone = True, not self._sent
             self._sent.append(exchange)
             self._unwritten += pack_command(exchange.commands[0])
+            if not is_alone:  # the rest of a crowd shares one system call
+                if not self._held:
+                    self._runtime.call_soon(self._write)
+                self._held.append((exchange, now))
         except BaseException:
             self.drop()
             raise
-        # At once, and not with the rest of a crowd: the next task may block the loop for long.
-        self._write()
+        if is_alone:
+            self._heard_at = now
+            self._write()
         return True
+
+    def catch_up(self) -> None:
+        """Before a deadline counts, as other code may have kept the loop from this socket."""
+        self._write()
+        self._read()
 
     def drop(self, error: redis.RedisError | None = None) -> None:
         """Close the socket. An `error` is the server's, so other calls then expect an outage."""
         sock, self._socket = self._socket, None
         self._unwritten.clear()
+        self._held.clear()
         if sock is not None:
             self._runtime.unwatch(sock)
             sock.close()
@@ -107,7 +117,7 @@ class LoopConnection:
 
     def _examine(self, now: float) -> None:
         """After a silence. The loop may have been too busy to see a reply, or the server's end."""
-        self.read()
+        self._read()
         silence = now - self._heard_at
         if self._sent and silence > self._location.seconds - CLOCK_SLACK_SECONDS:
             self.drop(redis.TimeoutError())
@@ -116,13 +126,19 @@ class LoopConnection:
 
     def _write(self) -> None:
         """If the socket's buffer is full, replies are due, and the rest goes when they come."""
+        if self._held and (now := monotonic()) - self._held[0][1] > CLOCK_SLACK_SECONDS:
+            # A task has blocked the loop. That time was not the server's.
+            for exchange, since in self._held:
+                if not exchange.has_callers_deadline:
+                    exchange.deadline_ms += (now - since) * 1000
+        self._held.clear()
         try:
-            if self._socket is not None:
+            if self._socket is not None and self._unwritten:
                 del self._unwritten[: self._socket.send(self._unwritten)]
         except BaseException as error:
             self._note(error)
 
-    def read(self) -> None:
+    def _read(self) -> None:
         if self._socket is None:
             return
         try:
@@ -156,7 +172,7 @@ class LoopConnection:
         if self._opened is not None:
             self._reader = hiredis.Reader(redis.InvalidResponse, DefaultParser.parse_error)
             self._socket, self._opened = self._opened, None
-            self._runtime.watch(self._socket, self.read)
+            self._runtime.watch(self._socket, self._read)
         elif self._calls_to_skip:
             self._calls_to_skip -= 1
         elif now >= self._next_try:

@@ -60,6 +60,7 @@ class Exchange:
     error: NoDecision | None = None
 
     deadline_ms = inf
+    has_callers_deadline = False
     signal: Signal | None = None
     on_end: Callable[["Exchange"], object] = staticmethod(do_nothing)
     # Each side sets its own of these two, and then reads the other's.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from math import inf
 from typing import Any, NoReturn, Self, TypeVar
 
 from ratelimitly_core import (
@@ -61,6 +60,7 @@ class RedisStore(Store):
             self._loop_connection = LoopConnection(
                 location, self._router.first, runtime, self._waiters.resume
             )
+            self._waiters.before_deadlines = self._loop_connection.catch_up
         self._operations = Operations(self._keys, self._router.run_script, self._router.slot_of)
         self._counts: Counts = previous._counts if previous else Counts()
         # What was spent while the server was out of reach. It changes under the lock.
@@ -94,8 +94,6 @@ class RedisStore(Store):
         exchange = self._exchange(operation, parts, query[3], None)
         try:
             await self.runtime.wait(self._waiters.hand_over(exchange, self._loop_connection), None)
-            if exchange.server is not None and self._loop_connection:
-                self._loop_connection.read()  # a loop that was held up has yet to see the reply
         except BaseException:
             self._withdraw(exchange, "cancelled")
             raise
@@ -120,7 +118,11 @@ class RedisStore(Store):
                 exchange.receive(reply)
         else:
             exchange = Exchange(self._operations.decide(operation, parts))
-        exchange.deadline_ms = self.now_ms() + min(timeout_ms or inf, self._longest_ms)
+        if timeout_ms is None:
+            exchange.deadline_ms = self.now_ms() + self._longest_ms
+        else:
+            exchange.deadline_ms = self.now_ms() + min(timeout_ms, self._longest_ms)
+            exchange.has_callers_deadline = True
         return exchange
 
     def _decision(self, query: Query, parts: Parts, operation: bytes, data: bytes) -> Decision:

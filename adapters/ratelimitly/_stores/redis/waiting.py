@@ -7,7 +7,7 @@ from collections import deque
 from math import inf
 from typing import Any
 
-from ..._runtimes.base import Callback, start_thread
+from ..._runtimes.base import Callback, do_nothing, start_thread
 from ..._runtimes.hub_threads import start_hub_thread
 from ..._runtimes.threads import Latch, ThreadRuntime
 from ..._unpatched import unpatched
@@ -22,6 +22,7 @@ class Waiters:
 
     def __init__(self, runtime: Any) -> None:
         self.exchanges: set[Exchange] = set()
+        self.before_deadlines: Callback = do_nothing
         self._runtime = runtime
         self._has_loop = type(runtime) is not ThreadRuntime
         # A patched blocking client shares connections with its threads, which are greenlets too.
@@ -121,6 +122,7 @@ class Waiters:
         self._timer_ms = at_ms
 
     def _wake_overdue(self) -> None:
+        self.before_deadlines()
         now_ms, next_ms = self._runtime.now_ms(), inf
         for exchange in self.exchanges.copy():
             if exchange.deadline_ms > now_ms:
