@@ -191,7 +191,8 @@ def _check_options(location: Location) -> None:
     try:
         location.new_connection(("localhost", 0))
     except TypeError as error:
-        name = str(error).rpartition(" ")[2][:40]
-        raise _Malformed(f"redis-py has no option {name} for this scheme") from None
+        # The first name in quotes: Python 3.13 goes on to suggest another.
+        name = str(error).partition("'")[2].partition("'")[0][:40]
+        raise _Malformed(f"redis-py has no option {name!r} for this scheme") from None
     except redis.RedisError:
         raise _Malformed("redis-py refuses one of its options, such as ssl_cert_reqs") from None
