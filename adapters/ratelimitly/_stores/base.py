@@ -135,6 +135,14 @@ class Store(ABC):
         queue = self.queue
         STATE_LOCK.now_or_after(partial(queue.step, lambda: queue.room.tokens_returned(limits)))
 
+    def _sum_up(self, outcomes: Sequence[tuple[Limit, Spent]]) -> Spent:
+        """The worst outcome of a `spend`'s buckets. It warns of tokens that were forgiven."""
+        for limit, spent in outcomes:
+            if spent == "unpaid":
+                self.warn("debts", FORGIVEN.format(limit.name))
+                return spent
+        return "carried" if any(spent == "carried" for _, spent in outcomes) else "charged"
+
     def warn(self, topic: object, message: str) -> None:
         if line := self._throttle.admit(topic, message, self.now_ms()):
             self.runtime.log(line)

@@ -23,7 +23,7 @@ from ratelimitly_core.steps import Steps
 from .._environment import MEMORY
 from .._lock import STATE_LOCK, LockBusy
 from .._runtimes.base import AsyncRuntime
-from .base import FORGIVEN, Store
+from .base import Store
 from .counts import Counts
 from .settings import NO_KEY, Settings
 from .virtual_clock import VirtualClock, current_virtual_clock
@@ -197,12 +197,7 @@ class MemoryStore(Store):
             raise
 
     def _spend(self, amounts: list[Amount]) -> Spent:
-        outcomes = STATE_LOCK.run(self._spend_each, amounts)
-        if "unpaid" in outcomes:
-            name = amounts[outcomes.index("unpaid")][0].name
-            self.warn("debts", FORGIVEN.format(name))
-            return "unpaid"
-        return "carried" if "carried" in outcomes else "charged"
+        return self._sum_up(STATE_LOCK.run(self._spend_each, amounts))
 
     def _warn_of(self, error: NoDecision) -> NoDecision:
         if not isinstance(error, LockBusy):  # a log handler may need the lock's holder to go on
@@ -226,8 +221,8 @@ class MemoryStore(Store):
             raise Shed(_FULL)
         return decision
 
-    def _spend_each(self, amounts: list[Amount]) -> list[Spent]:
-        return [PROCESS.ledger.spend(amount, now_ms=PROCESS.now_ms()) for amount in amounts]
+    def _spend_each(self, amounts: list[Amount]) -> list[tuple[Limit, Spent]]:
+        return [(each[0], PROCESS.ledger.spend(each, now_ms=PROCESS.now_ms())) for each in amounts]
 
     def _enter_samples(self, samples: list[ServiceLatencyReport]) -> int:
         kept = PROCESS.ledger.report(samples, now_ms=PROCESS.now_ms())

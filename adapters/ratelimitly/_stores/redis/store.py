@@ -24,7 +24,7 @@ from ratelimitly_core.steps import Steps
 from ..._lock import STATE_LOCK
 from ..._runtimes.base import AsyncRuntime
 from ..._runtimes.threads import ThreadRuntime
-from ..base import FORGIVEN, Store
+from ..base import Store
 from ..counts import Counts
 from ..settings import Settings
 from .location import Location
@@ -148,11 +148,7 @@ class RedisStore(Store):
 
     def spend(self, amounts: list[Amount]) -> Steps[Spent]:
         outcomes = yield from self._call(self._operations.spend(amounts, self._keep))
-        for limit, spent in outcomes:
-            if spent == "unpaid":
-                self.warn("debts", FORGIVEN.format(limit.name))
-                return spent
-        return "carried" if any(spent == "carried" for _, spent in outcomes) else "charged"
+        return self._sum_up(outcomes)
 
     def owe(self, amounts: list[Amount]) -> None:
         self._waiters.post(Exchange(self._operations.spend(amounts, self._keep)))
