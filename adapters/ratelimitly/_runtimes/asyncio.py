@@ -18,6 +18,12 @@ from .polling import READABLE, Waker, new_poll
 _SHORTEST_DELAY = 0.001
 
 
+def keeps_virtual_time(loop: asyncio.AbstractEventLoop) -> bool:
+    """A subclass may. uvloop is none, and its clock stops while it idles."""
+    base = asyncio.BaseEventLoop
+    return isinstance(loop, base) and type(loop).time is not base.time
+
+
 class _FutureSignal:
     __slots__ = ("future",)
 
@@ -49,10 +55,7 @@ class AsyncioRuntime(AsyncRuntime):
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[socket.socket, _WatcherThread] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        # A subclass may keep virtual time. uvloop is none, and its clock stops while it idles.
-        own_time = type(self._loop).time is not asyncio.BaseEventLoop.time
-        is_virtual = own_time and isinstance(self._loop, asyncio.BaseEventLoop)
-        self._seconds = self._loop.time if is_virtual else monotonic
+        self._seconds = self._loop.time if keeps_virtual_time(self._loop) else monotonic
 
     def watch(self, sock: socket.socket, on_readable: Callback) -> None:
         if self._loop.is_closed():

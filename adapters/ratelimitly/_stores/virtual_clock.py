@@ -25,9 +25,10 @@ def current_virtual_clock() -> VirtualClock | None:
             token = trio.lowlevel.current_trio_token()
             return VirtualClock(clock.current_time, partial(_trio_is_running, token))
     elif asyncio is not None:
+        from .._runtimes.asyncio import keeps_virtual_time
+
         with suppress(RuntimeError):  # no loop is running
-            loop, base = asyncio.get_running_loop(), asyncio.BaseEventLoop
-            if isinstance(loop, base) and type(loop).time is not base.time:
+            if keeps_virtual_time(loop := asyncio.get_running_loop()):
                 return VirtualClock(loop.time, loop.is_running)
     return None
 
