@@ -270,8 +270,6 @@ class Limiter(BaseLimiter[AsyncJudge]):
     def _plan_for(self, application: _FastApiApplication, scope: Any) -> _Plan:
         declared, method = scope.get("route"), scope.get("method", "GET")
         overrides = getattr(scope["app"], "dependency_overrides", None)
-        if not overrides and (plan := application.plans.get((id(declared), method))):
-            return plan
         if not hasattr(declared, "dependant"):  # the files of `app.frontend` have no route
             mount = "" if scope.get("path_params") else mount_path_of(scope)
             return _Plan(f"GET {mount}/{{path}}", BucketKinds(application.naming), {})
